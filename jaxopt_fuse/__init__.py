@@ -1,0 +1,1 @@
+"""Make a JAX train step faster and leaner without changing its maths."""

@@ -1,0 +1,25 @@
+"""Settings that every test shares."""
+
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+# A GPU's default float32 matmul keeps ten bits, which would hide real disagreements.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture
+def strict():
+    """Turn implicit dtype and rank promotion into errors."""
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
