@@ -1,0 +1,1 @@
+"""Operations on padded batches of variable-length sequences."""
