@@ -1,0 +1,138 @@
+"""Choose where a loop keeps checkpoints.
+
+A plan is a tuple of block sizes, outermost first. `()` is the plain loop. `(20,)` keeps the carry
+every 20 steps and runs those steps again in the backward pass. `(100, 10)` keeps it every 100
+steps, and every 10 inside the one block that is being run again. Each entry costs one more
+forward pass. Steps left over by a block size form a shorter last block.
+"""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Iterator
+from typing import Literal, TypeAlias
+
+Budget: TypeAlias = Literal["sqrt"] | int | None
+Plan: TypeAlias = tuple[int, ...]
+
+# Deeper plans save almost nothing, and the program grows with the square of the depth.
+_MAX_DEPTH = 5
+# Longer blocks run faster, so a plan may take this much more memory than the leanest.
+_SLACK = 1.25
+
+
+def check_budget(memory_budget: object) -> Budget:
+    """Return `memory_budget` as `None`, `"sqrt"` or a positive int, or raise."""
+    expected = 'memory_budget must be None, "sqrt" or a positive number of bytes such as 64 * 2**20'
+    if memory_budget is None:
+        return None
+    if isinstance(memory_budget, str):
+        if memory_budget != "sqrt":
+            raise ValueError(f"{expected}, got {memory_budget!r}.")
+        return "sqrt"
+    if isinstance(memory_budget, bool) or not isinstance(memory_budget, numbers.Real):
+        raise TypeError(
+            f"{expected}, got {memory_budget!r}. It shapes the program, so it cannot be an array."
+        )
+    amount = float(memory_budget)
+    if not 1 <= amount < math.inf:
+        raise ValueError(f"{expected}, got {memory_budget!r}.")
+    return int(amount)
+
+
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    """Upper estimates, in bytes, of what the reverse pass of one loop holds."""
+
+    length: int
+    residuals: int  # what one step keeps for the backward pass
+    carry: int  # one checkpoint
+    outputs: int  # what one step adds to the loop's results; a short last block copies them
+    level: int  # the carries and gradient accumulators of one level of blocks
+    fixed: int  # held whatever the plan
+
+    def total(self, plan: Plan) -> int:
+        """Return the temporary memory of the loop under `plan`."""
+        return self.fixed + self.planned(plan, self.length)
+
+    def planned(self, plan: Plan, length: int) -> int:
+        """Return the part of the memory of `length` steps that depends on `plan`."""
+        if not plan:
+            return length * self.residuals
+        span, inner = plan[0], plan[1:]
+        count, rest = divmod(length, span)
+        if not count:
+            return self.planned(inner, length)
+        held = count * self.carry + self.level + span * self.outputs + self.planned(inner, span)
+        if rest:  # XLA may give the last block buffers of its own
+            held += self.carry + self.level + length * self.outputs + self.planned(inner, rest)
+        return held
+
+
+def least_bytes(costs: Costs, *, min_depth: int = 0) -> int:
+    """Return the smallest budget that `choose_plan` can meet."""
+    depths = range(min_depth, _MAX_DEPTH + 1)
+    return min(costs.total(plan) for depth in depths for plan in _plans(costs.length, depth))
+
+
+def choose_plan(costs: Costs, budget: Literal["sqrt"] | int, *, min_depth: int = 0) -> Plan | None:
+    """Return the plan that meets `budget` with the least recomputation, or None if none does."""
+    if budget == "sqrt":
+        plan = _fastest_lean(costs, list(_plans(costs.length, 1)))
+        return plan if min_depth or costs.total(plan) < costs.total(()) else ()
+    for depth in range(min_depth, _MAX_DEPTH + 1):
+        fitting = [plan for plan in _plans(costs.length, depth) if costs.total(plan) <= budget]
+        if fitting:
+            return _fastest_lean(costs, fitting)
+    return None
+
+
+def unmet_budget(budget: int, least: int, subject: str) -> str:
+    """Word the error for a budget below `least`."""
+    return (
+        f"memory_budget={budget} cannot be met for {subject}: the least that can is {least} bytes. "
+        'Raise it to that, pass "sqrt", or make the batch or the carry smaller.'
+    )
+
+
+def divisors(number: int) -> list[int]:
+    """Return the divisors of `number` in rising order."""
+    low = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
+    return sorted({*low, *(number // factor for factor in low)})
+
+
+def _fastest_lean(costs: Costs, plans: list[Plan]) -> Plan:
+    """Among the plans close to the leanest, prefer equal blocks, and then long ones."""
+    held = {plan: costs.planned(plan, costs.length) for plan in plans}
+    limit = _SLACK * min(held.values())
+
+    def merit(plan: Plan) -> tuple[bool, Plan, int]:
+        is_even = all(costs.length % span == 0 for span in plan)
+        return is_even, plan[-1:], -held[plan]
+
+    return max((plan for plan in plans if held[plan] <= limit), key=merit)
+
+
+def _plans(length: int, depth: int) -> Iterator[Plan]:
+    """Yield the plans of `depth` worth comparing: each level splits its blocks about as often."""
+    if depth == 0:
+        yield ()
+        return
+    for block in _block_sizes(length):
+        if depth == 1:
+            yield (block,)
+            continue
+        root = round((length / block) ** (1 / depth))
+        for ratio in range(max(2, root - 2), root + 3):
+            plan = tuple(block * ratio**level for level in reversed(range(depth)))
+            if plan[0] < length:
+                yield plan
+
+
+def _block_sizes(length: int) -> list[int]:
+    """Return the divisors of `length` and a ladder of sizes a few percent apart."""
+    sizes, size = {1, *divisors(length)}, 1
+    while size < length:
+        sizes.add(size)
+        size += 1 + size // 32
+    return sorted(sizes)
