@@ -1,0 +1,213 @@
+"""Log every step's metrics without making the training loop wait for the device."""
+
+import collections
+import numbers
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_fuse._host.syncs import unlisted
+from jaxopt_fuse._host.window import Column, Window
+
+Rows = dict[str, np.ndarray]
+
+
+class MetricLog:
+    """Collects metrics on the device and brings them to the host in batches.
+
+    `float(loss)` on every step leaves the device idle while the host prepares the next call.
+    `add` only queues a copy on the device. Every `every` steps, all that has been queued starts
+    towards the host in one transfer, while training goes on. Leaving the `with` block, in any
+    way, fetches the rest.
+
+    Args:
+        every: The number of steps in a transfer. It is lowered if they would exceed 64 MiB.
+        on_flush: Called with the rows of each transfer, in the form of `history`. It runs on the
+            caller's thread, inside the first `add` after the rows are ready, or in `flush`.
+
+    Raises:
+        ValueError: If `every` is not a positive integer.
+        TypeError: If `on_flush` is not callable.
+
+    Example:
+        >>> with jf.MetricLog(every=2) as log:
+        ...     for step in range(3):
+        ...         log.add({"step": step, "train": {"loss": jnp.float32(step) / 2}})
+        >>> log.history
+        {'step': array([0, 1, 2]), 'train/loss': array([0. , 0.5, 1. ], dtype=float32)}
+    """
+
+    def __init__(self, every: int = 100, on_flush: Callable[[Rows], object] | None = None) -> None:
+        if isinstance(every, bool) or not isinstance(every, numbers.Integral) or every < 1:
+            raise ValueError(f"`every` must be a positive whole number of steps, not {every!r}.")
+        if on_flush is not None and not callable(on_flush):
+            raise TypeError(f"`on_flush` must be a function of the new rows, not {on_flush!r}.")
+        self._every = int(every)
+        self._on_flush = on_flush
+        self._signature: object = None
+        self._columns: list[Column] = []
+        self._window = Window(self._columns, self._every)
+        self._in_flight: collections.deque[Window] = collections.deque()
+        self._received: list[Rows] = []
+        self._delivering = False
+        self._warned_stuck = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self.flush()
+        except Exception as failure:
+            if error is None:
+                raise
+            error.add_note(f"MetricLog's last flush failed as well: {failure!r}")
+
+    def add(self, metrics: Any) -> None:
+        """Record one step's metrics, without waiting for them to be computed.
+
+        The values are copied, so a later call may donate them.
+
+        Args:
+            metrics: A pytree of JAX arrays, NumPy arrays and Python numbers, with the same names
+                and shapes on every step.
+
+        Raises:
+            ValueError: If the names or shapes differ from the previous step's.
+            TypeError: If a value is not a number or an array, or is being traced.
+        """
+        leaves, structure = jax.tree.flatten(metrics)
+        signature = (structure, [_type_of(leaf) for leaf in leaves])
+        if signature != self._signature:
+            self._change_columns(_columns_of(metrics))
+            self._signature = signature
+        if self._window.is_full:  # an interrupt cut the previous call short
+            self._send()
+        self._window.append(leaves)
+        if self._in_flight:
+            self._deliver(wait=False)
+        if self._window.is_full:
+            self._send()
+
+    def flush(self) -> None:
+        """Fetch all steps added so far, and wait until `history` and `on_flush` have them."""
+        self._send()
+        self._deliver(wait=True)
+
+    @property
+    def history(self) -> Rows:
+        """Each metric over all flushed steps, as a NumPy array with steps as its leading axis.
+
+        Nested names are joined with "/", and a metric with no name is called "value". Reading
+        this waits for any transfer under way, but starts none.
+        """
+        self._deliver(wait=True)
+        if len(self._received) > 1:
+            chunks = self._received
+            self._received = [{name: _join(chunks, name) for name in chunks[0]}]
+        return dict(self._received[0]) if self._received else {}
+
+    def _change_columns(self, columns: list[Column]) -> None:
+        """Start a window of another layout, as when a Python 0 becomes an array."""
+        if self._signature is not None:
+            _check_same_metrics(self._columns, columns)
+        self._send()
+        self._columns = columns
+        self._window = Window(columns, self._every)
+
+    def _send(self) -> None:
+        window, fresh = self._window, Window(self._columns, self._every)
+        if len(window):
+            window.start_transfer()
+            self._window = fresh
+            self._in_flight.append(window)
+
+    def _deliver(self, *, wait: bool) -> None:
+        if self._delivering:  # `on_flush` is reading `history`
+            return
+        try:
+            self._delivering = True
+            while self._in_flight and (wait or self._in_flight[0].is_ready()):
+                self._receive_oldest()
+        finally:
+            self._delivering = False
+
+    def _receive_oldest(self) -> None:
+        with unlisted():
+            rows = self._in_flight[0].read()
+        del self._in_flight[0]
+        self._received.append(rows)
+        if self._on_flush is not None:
+            self._on_flush({name: values.copy() for name, values in rows.items()})
+        if not self._warned_stuck and _scale_is_stuck(rows):
+            self._warned_stuck = True
+            warnings.warn(
+                "The loss scale is stuck: a step overflowed at `min_scale`, so it was skipped and "
+                "backing off cannot help. Look for a NaN or Inf in the data or the forward pass; "
+                "jf.jit(debug=True) names the operation.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+
+def _type_of(leaf: Any) -> tuple[tuple[int, ...], Any]:
+    """The shape of a metric, and its dtype if it is on a device."""
+    if isinstance(leaf, jax.core.Tracer):
+        raise TypeError(
+            "MetricLog.add was called under a JAX transformation such as jit. Return the metrics "
+            "from the compiled step, and add them in the Python loop around it."
+        )
+    if isinstance(leaf, jax.Array):
+        return leaf.shape, leaf.dtype
+    return getattr(leaf, "shape", ()), None
+
+
+def _columns_of(metrics: Any) -> list[Column]:
+    columns: dict[str, Column] = {}
+    for path, leaf in jax.tree.leaves_with_path(metrics):
+        name = jax.tree_util.keystr(path, simple=True, separator="/") or "value"
+        if name in columns:
+            raise ValueError(f"Two metrics would both be called {name!r}. Rename one of them.")
+        _check_loggable(name, leaf)
+        columns[name] = Column(name, *_type_of(leaf))
+    return list(columns.values())
+
+
+def _check_loggable(name: str, leaf: Any) -> None:
+    if not isinstance(leaf, jax.Array):
+        if not isinstance(leaf, numbers.Number | np.generic | np.ndarray):
+            raise TypeError(f"Metric {name!r} is a {type(leaf).__name__}, not a number or array.")
+    elif jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        raise TypeError(f"Metric {name!r} is a PRNG key. Log jax.random.key_data(key) instead.")
+    elif leaf.dtype != bool and jax.dtypes.itemsize_bits(leaf.dtype) < 8:
+        raise TypeError(f"Metric {name!r} is {leaf.dtype}. Cast it to a dtype of 8 bits or more.")
+
+
+def _check_same_metrics(old: Sequence[Column], new: Sequence[Column]) -> None:
+    before = {column.name: column.shape for column in old}
+    after = {column.name: column.shape for column in new}
+    for name in before | after:
+        if name not in before or name not in after:
+            raise ValueError(
+                f"Metric {name!r} is {'missing' if name in before else 'new'} on this step. Every "
+                "step of a MetricLog has the same metrics; give occasional ones a log of their own."
+            )
+        if before[name] != after[name]:
+            raise ValueError(
+                f"Metric {name!r} had shape {before[name]} and now has shape {after[name]}. "
+                "Reduce or pad it to one shape."
+            )
+
+
+def _join(chunks: Sequence[Rows], name: str) -> np.ndarray:
+    return np.concatenate([chunk[name] for chunk in chunks])
+
+
+def _scale_is_stuck(rows: Rows) -> bool:
+    """Whether the rows hold the fields of a `loss_scale_status`, with `stuck` set on some step."""
+    prefixes = [name.removesuffix("stuck") for name in rows if name.endswith("stuck")]
+    return any(rows[f"{p}stuck"].any() for p in prefixes if f"{p}total_skipped" in rows)
