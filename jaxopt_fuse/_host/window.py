@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 MAX_WINDOW_BYTES = 64 * 2**20
 # A row number is passed as two digits, so that few scalars need to be kept on the device.
@@ -89,9 +89,8 @@ class Window:
 
     def _write(self, arrays: list[jax.Array]) -> None:
         if not self._buffer:
-            (device,) = _local_copy(arrays[0]).devices()
             shape = (self._capacity, self._row_bytes)
-            self._buffer.append(_allocator(shape, device)())
+            self._buffer.append(_allocator(shape, _local_copy(arrays[0]).sharding)())
         home = self._buffer[0].sharding
         arrays = [x if x.sharding == home else _move(x, home) for x in arrays]
         high, low = divmod(len(self._host_rows), _BASE)
@@ -117,11 +116,11 @@ def _as_bytes(x: jax.Array) -> jax.Array:
 
 
 @functools.lru_cache(maxsize=64)
-def _allocator(shape: tuple[int, int], device: jax.Device) -> Any:
+def _allocator(shape: tuple[int, int], home: Sharding) -> Any:
     def metric_window() -> jax.Array:
         return jnp.zeros(shape, jnp.uint8)
 
-    return jax.jit(metric_window, out_shardings=SingleDeviceSharding(device))
+    return jax.jit(metric_window, out_shardings=home)
 
 
 @functools.lru_cache(maxsize=2 * _BASE)

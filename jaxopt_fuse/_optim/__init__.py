@@ -1,0 +1,1 @@
+"""Optax transformations: fused updates, master weights and loss scaling."""
