@@ -1,0 +1,1 @@
+"""Runnable examples, the models they train, and the benchmarks."""

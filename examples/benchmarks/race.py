@@ -1,0 +1,151 @@
+"""Takes the contenders of one case through compiling, checking, timing and profiling."""
+
+import contextlib
+import importlib.util
+import math
+import statistics
+import traceback
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from examples.benchmarks import agreement, device_trace
+from examples.benchmarks.case import Case, Contender, Peer, Runner
+from examples.benchmarks.program import Program
+from examples.benchmarks.timing import ROUNDS, Stopwatch
+
+_PROFILE_MICROSECONDS = 20_000
+_MOST_PROFILED_CALLS = 20
+
+
+@dataclass
+class _Entry:
+    """A contender's progress; `row` gathers what is reported about it."""
+
+    contender: Contender | Peer
+    row: dict[str, Any] = field(default_factory=dict)
+    program: Program | None = None
+    compiling: Future[dict[str, Any]] | None = None
+
+    def start(self, check_calls: int) -> Runner:
+        if isinstance(self.contender, Peer):
+            return self.contender.start()
+        assert self.program is not None
+        return self.program.start(check_calls)
+
+
+class Race:
+    """One case. A contender that raises is reported and dropped, and the others go on."""
+
+    def __init__(self, workload: str, case: Case, only: Sequence[str] = ()) -> None:
+        self.case = case
+        self.record: dict[str, Any] = {"workload": workload, "case": case.name}
+        self._entries: list[_Entry] = []
+        with _failure_noted_in(self.record):
+            self._entries = [
+                _Entry(contender, {"name": contender.name})
+                for contender in case.build()
+                if not only or any(text in contender.name for text in only)
+            ]
+        self.record["contenders"] = [entry.row for entry in self._entries]
+
+    @property
+    def failed(self) -> bool:
+        """Whether anything raised or disagreed."""
+        rows = [self.record, *self.record["contenders"]]
+        return any("failure" in row or row.get("agrees") is False for row in rows)
+
+    def trace(self, pool: Executor) -> None:
+        """Trace each jitted contender and hand it to `pool` for compiling."""
+        for entry in self._entries:
+            contender = entry.contender
+            if isinstance(contender, Contender):
+                with _failure_noted_in(entry.row):
+                    entry.program = Program(contender)
+                    entry.compiling = pool.submit(entry.program.compile)
+            elif contender.requires and importlib.util.find_spec(contender.requires) is None:
+                entry.row["skipped"] = f"{contender.requires} is not installed"
+
+    def wait_for_compiler(self) -> None:
+        """Collect what `trace` started."""
+        for entry in self._running():
+            if entry.compiling is not None:
+                with _failure_noted_in(entry.row):
+                    entry.row.update(entry.compiling.result())
+
+    def measure(self, seconds: float) -> None:
+        """Check the results, then time the contenders in turns, so that drift hits all alike."""
+        stopwatches = self._start_and_check(seconds)
+        for _ in range(ROUNDS):
+            for entry in self._running():
+                with _failure_noted_in(entry.row):
+                    stopwatches[entry.contender.name].lap()
+        baseline = None
+        for entry in self._running():
+            stopwatch = stopwatches[entry.contender.name]
+            laps = stopwatch.seconds_per_call()
+            baseline = baseline or laps
+            median = statistics.median(laps)
+            entry.row.update(
+                wall_us=median * 1e6,
+                spread=(max(laps) - min(laps)) / median,
+                speedup=statistics.median(b / lap for b, lap in zip(baseline, laps, strict=True)),
+                laps_us=[lap * 1e6 for lap in laps],
+                calls_per_lap=stopwatch.calls,
+            )
+
+    def profile(self) -> None:
+        """Add each measured contender's device time and costliest kernels."""
+        for entry in self._running():
+            with _failure_noted_in(entry.row):
+                entry.row.update(self._profile(entry))
+
+    def _profile(self, entry: _Entry) -> dict[str, Any]:
+        runner = entry.start(self.case.check_calls)
+        calls = min(math.ceil(_PROFILE_MICROSECONDS / entry.row["wall_us"]), _MOST_PROFILED_CALLS)
+        return device_trace.summarize(device_trace.record(lambda: runner.run(calls)), calls)
+
+    def _start_and_check(self, seconds: float) -> dict[str, Stopwatch]:
+        stopwatches = {}
+        reference = None
+        for entry in self._running():
+            with _failure_noted_in(entry.row), _compiles_counted_in(entry.row):
+                runner = entry.start(self.case.check_calls)
+                if runner.result is not None:
+                    reference = runner.result if reference is None else reference
+                    distance = agreement.distance(runner.result, reference)
+                    entry.row["distance"] = distance if math.isfinite(distance) else None
+                    entry.row["agrees"] = distance <= self.case.tolerance
+                stopwatch = Stopwatch(runner.run, seconds, self.case.min_calls)
+                stopwatches[entry.contender.name] = stopwatch
+        return stopwatches
+
+    def _running(self) -> list[_Entry]:
+        return [entry for entry in self._entries if not {"failure", "skipped"} & entry.row.keys()]
+
+
+@contextlib.contextmanager
+def _failure_noted_in(row: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc(limit=-6)
+        row["failure"] = f"{type(error).__name__}: {error}"
+
+
+@contextlib.contextmanager
+def _compiles_counted_in(row: dict[str, Any]) -> Iterator[None]:
+    """Count compiles after the ahead-of-time one: a step that needs any has unstable types."""
+
+    def listen(event: str, duration_secs: float, **_: Any) -> None:
+        row["late_compiles"] += event.endswith("backend_compile_duration")
+
+    row["late_compiles"] = 0
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,1 @@
+"""Ordinary flax models. Nothing in them knows about jaxopt_fuse."""
