@@ -34,7 +34,12 @@ class Program:
 
     def compile(self) -> dict[str, Any]:
         """Fill JAX's cache, so that `start` compiles nothing, and describe the executable."""
-        from jaxopt_fuse._report.hlo import count_kernels
+        try:
+            from jaxopt_fuse._report.hlo import count_kernels
+        except ImportError:
+
+            def count_kernels(compiled: Any) -> int:
+                return compiled.as_text().count(" fusion(")
 
         start = time.perf_counter()
         compiled = self._lowered.compile()

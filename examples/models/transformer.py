@@ -38,7 +38,9 @@ class GPT(nn.Module):
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         embed = nn.Embed(self.vocabulary, self.width, dtype=self.dtype)
-        positions = self.param("positions", nn.initializers.normal(0.02), (self.context, self.width))
+        positions = self.param(
+            "positions", nn.initializers.normal(0.02), (self.context, self.width)
+        )
         x = embed(tokens) + positions[: tokens.shape[1]].astype(self.dtype)
         for _ in range(self.layers):
             x = Block(self.heads, is_causal=True, dtype=self.dtype)(x)

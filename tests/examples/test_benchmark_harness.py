@@ -111,7 +111,12 @@ def test_profile_lists_kernels(run):
 
 
 def test_device_time_counts_overlapping_kernels_once():
-    spans = [(0, 4000, "fusion_1"), (1000, 1000, "copy"), (3000, 3000, "fusion_2"), (9000, 2000, "a")]
+    spans = [
+        (0, 4000, "fusion_1"),
+        (1000, 1000, "copy"),
+        (3000, 3000, "fusion_2"),
+        (9000, 2000, "a"),
+    ]
     summary = device_trace.summarize([device_trace.Event(*span) for span in spans], calls=2)
     assert summary["device_us"] == 4
     assert summary["top_kernels"][0] == {"name": "fusion", "us": 3.5, "count": 1}
