@@ -1,0 +1,56 @@
+"""cuDNN's fused attention: when it applies, and the call."""
+
+import jax
+import jax.numpy as jnp
+
+PLATFORM = "cuda"
+
+_MIN_COMPUTE_CAPABILITY = 8.0
+_MAX_HEAD_SIZE = 128  # larger heads have a backward kernel on only some GPUs
+
+
+def available() -> bool:
+    """Return whether this process has NVIDIA GPUs, all of them Ampere or newer."""
+    try:
+        devices = jax.local_devices(backend=PLATFORM)
+    except RuntimeError:
+        return False
+    return all(float(device.compute_capability) >= _MIN_COMPUTE_CAPABILITY for device in devices)
+
+
+def applies(query: jax.Array, key: jax.Array, value: jax.Array, is_causal: bool) -> bool:
+    """Return whether cuDNN has a forward and a backward kernel for these operands."""
+    steps, key_steps, head_size = query.shape[1], key.shape[1], query.shape[3]
+    return (
+        query.dtype in (jnp.float16, jnp.bfloat16)
+        and query.size > 0
+        and head_size % 8 == 0
+        and head_size <= _MAX_HEAD_SIZE
+        and min(steps, key_steps) > 1
+        and (steps == key_steps or not is_causal)
+        and _keeps_types(query, key, value)
+        and available()
+    )
+
+
+def attention(
+    operands: tuple[jax.Array, ...], lengths: tuple[jax.Array, ...], *, is_causal: bool
+) -> jax.Array:
+    """Attend with cuDNN. Lengths are at least 1; padded rows of any result are unspecified."""
+    query, key, value = operands
+    return jax.nn.dot_product_attention(
+        query,
+        key,
+        value,
+        query_seq_lengths=lengths[0],
+        key_value_seq_lengths=lengths[1],
+        is_causal=is_causal,
+        implementation="cudnn",
+    )
+
+
+def _keeps_types(*operands: jax.Array) -> bool:
+    """JAX's cuDNN call drops explicit shardings and assumes its operands vary alike."""
+    types = [jax.typeof(operand) for operand in operands]
+    explicit = any(aval.sharding.mesh.explicit_axes for aval in types)
+    return not explicit and len({aval.manual_axis_type for aval in types}) == 1

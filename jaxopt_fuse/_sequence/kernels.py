@@ -1,0 +1,149 @@
+"""The maths of the masked operations, on arguments that are already checked.
+
+Padding is selected away on the way in, so that it reaches no value, and again on the way out,
+so that a cotangent at a padded step reaches no gradient.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxopt_fuse._sequence.indexing import reverse_rows, take_one
+from jaxopt_fuse._sequence.lengths import clamp_lengths, fill_padding, per_row, valid_steps
+
+
+def _kernel(fun: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Compile `fun` together with the clamp of its lengths, so an eager call is one dispatch."""
+
+    @functools.wraps(fun)
+    def clamped(x: jax.Array, lengths: ArrayLike, axis: int, *extra: Any) -> jax.Array:
+        return fun(x, clamp_lengths(lengths, x.shape[axis]), axis, *extra)
+
+    return jax.jit(clamped, static_argnums=2)
+
+
+@_kernel
+def mask(x: jax.Array, lengths: jax.Array, axis: int, value: ArrayLike) -> jax.Array:
+    return fill_padding(x, lengths, axis, value)
+
+
+@_kernel
+def last(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
+    if not x.shape[axis]:
+        return x.sum(axis, dtype=x.dtype)
+    index = per_row(jnp.maximum(lengths - 1, 0), x.ndim, axis)
+    return _zero_empty_rows(take_one(x, index, axis), lengths)
+
+
+@_kernel
+def reverse(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
+    return reverse_rows(x, lengths, axis) if x.size else x
+
+
+@_kernel
+def total(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
+    valid = fill_padding(x, lengths, axis)
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        return valid.sum(axis)
+    return widen(valid).sum(axis).astype(x.dtype)
+
+
+@_kernel
+def mean(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
+    x = _inexact(x)
+    sums = widen(fill_padding(x, lengths, axis)).sum(axis)
+    counts = per_row(jnp.maximum(lengths, 1), sums.ndim, 1)
+    return (sums / counts.astype(sums.dtype)).astype(x.dtype)
+
+
+@_kernel
+def maximum(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
+    return _zero_empty_rows(_valid_max(x, lengths, axis), lengths)
+
+
+@_kernel
+def softmax(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
+    return _normalise(jax.nn.softmax, x, lengths, axis, padding=0.0)
+
+
+@_kernel
+def log_softmax(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
+    return _normalise(jax.nn.log_softmax, x, lengths, axis, padding=-jnp.inf)
+
+
+@_kernel
+def cross_entropy(logits: jax.Array, lengths: jax.Array, axis: int, labels: jax.Array) -> jax.Array:
+    if labels.dtype.itemsize < 4:  # the vocabulary size may not fit the dtype
+        labels = labels.astype(jnp.int32)
+    known = (labels >= 0) & (labels < logits.shape[-1])
+    index = jnp.where(known, labels, 0).astype(jnp.int32)[..., None]
+    chosen = fill_padding(widen(take_one(logits, index, logits.ndim - 1)), lengths, axis)
+    losses = jax.nn.logsumexp(widen(fill_padding(logits, lengths, axis)), axis=-1) - chosen
+    tokens = lengths.sum().astype(losses.dtype) * math.prod(labels.shape[2:])
+    loss = fill_padding(losses, lengths, axis).sum() / jnp.maximum(tokens, 1)
+    # 0 / 0 rather than a NaN constant, which `jax_debug_nans` would report for good labels too.
+    all_known = fill_padding(known, lengths, axis, True).all().astype(loss.dtype)
+    return loss * (all_known / all_known)
+
+
+def widen(x: jax.Array) -> jax.Array:
+    """Cast `x` to the dtype its sums accumulate in: inexact, and at least float32."""
+    x = _inexact(x)
+    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+
+
+def _inexact(x: jax.Array) -> jax.Array:
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        return x
+    return x.astype(jnp.float64 if x.dtype.itemsize == 8 else jnp.float32)
+
+
+def _zero_empty_rows(rows: jax.Array, lengths: jax.Array) -> jax.Array:
+    return fill_padding(rows[None], lengths, 0)[0]
+
+
+def _normalise(
+    fun: Callable[..., jax.Array], x: jax.Array, lengths: jax.Array, axis: int, padding: float
+) -> jax.Array:
+    x = _inexact(x)
+    # An empty row is filled with zeros, because a softmax of nothing but -inf is NaN.
+    absent = per_row(jnp.where(lengths > 0, -jnp.inf, 0.0), x.ndim, axis)
+    scores = fill_padding(widen(x), lengths, axis, absent)
+    return fill_padding(fun(scores, axis=axis).astype(x.dtype), lengths, axis, padding)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _valid_max(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
+    lowest = _lowest(x.dtype)
+    return fill_padding(x, lengths, axis, lowest).max(axis, initial=lowest)
+
+
+@_valid_max.defjvp
+def _valid_max_jvp(
+    axis: int, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """Share the tangent among valid ties only: padding ties with a maximum of -inf."""
+    x, lengths = primals
+    largest = _valid_max(x, lengths, axis)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def mean_over_ties(tangent: jax.Array) -> jax.Array:
+        ties = valid_steps(lengths, x.shape, axis) & (x == jnp.expand_dims(largest, axis))
+        sums = widen(jnp.where(ties, tangent, 0)).sum(axis)
+        return (sums / jnp.maximum(ties.sum(axis, dtype=sums.dtype), 1)).astype(x.dtype)
+
+    return largest, mean_over_ties(tangents[0])
+
+
+def _lowest(dtype: Any) -> ArrayLike:
+    if dtype == jnp.bool_:
+        return False
+    if jnp.issubdtype(dtype, jnp.integer):
+        return dtype.type(jnp.iinfo(dtype).min)
+    infinity = dtype.type(-jnp.inf)
+    return infinity if infinity < 0 else jnp.finfo(dtype).min  # some float8 types have none
