@@ -37,6 +37,8 @@ def _substitute_jvp(
 ) -> tuple[jax.Array, jax.Array]:
     operands, lengths = primals
 
+    # Without the checkpoint, reverse mode would compute and keep what `plain` needs, unused.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
     def push_forward(directions: Arrays) -> jax.Array:
         return jax.jvp(lambda operands: plain(operands, lengths), (operands,), (directions,))[1]
 
@@ -48,7 +50,8 @@ def _substitute_jvp(
 
 
 def _forward(fun: RowWise, operands: Arrays, lengths: Arrays) -> Arrays:
-    return (fun(operands, lengths),)
+    """Make the very call that `_backward` repeats, so that XLA can merge the two."""
+    return (jax.vjp(lambda operands: fun(operands, lengths), operands)[0],)
 
 
 def _backward(fun: RowWise, operands: Arrays, lengths: Arrays, cotangent: jax.Array) -> Arrays:
@@ -115,7 +118,7 @@ def _on_local_rows(fun: Callable[..., Arrays], *args: Any) -> Arrays:
     leaves, structure = jax.tree.flatten(args)
 
     def local(*leaves: jax.Array) -> Arrays:
-        return fun(*structure.unflatten(leaves))
+        return fun(*jax.tree.unflatten(structure, leaves))
 
     def shardings(mesh: Any, arguments: Any, arrays: Any) -> Any:
         rows = NamedSharding(mesh, PartitionSpec(*arguments[0].sharding.spec[:1]))
