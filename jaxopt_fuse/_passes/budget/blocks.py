@@ -27,11 +27,12 @@ def scan_blocks(
     `checkpoint`, differentiation keeps nothing of a block but its first carry.
     """
     count, rest = divmod(length, span)
+    values = lax.stop_gradient(xs) if rest else xs
 
     def run_one(carry: Any, index: Any, part: Any, size: int, in_loop: bool) -> tuple[Any, Any]:
         def run(carry: Any, part: Any) -> tuple[Any, Any]:
             if rest and in_loop:
-                part = jax.tree.map(lambda x, p: _read_in_place(x, index * span, p), xs, part)
+                part = jax.tree.map(lambda x, p: _read_in_place(x, index * span, p), values, part)
             return block(carry, part, index, size)
 
         # Inside a loop XLA cannot merge a recomputation with the original, so it needs no barrier.
@@ -77,9 +78,7 @@ def _read_in_place(whole: jax.Array, start: jax.Array, part: jax.Array) -> jax.A
     Cutting the short block off `xs` would copy the rest, while indexing alone would add a gradient
     of full length for every block. So values come by index and only derivatives by the cut.
     """
-    value = lax.dynamic_slice_in_dim(
-        lax.stop_gradient(whole), start, len(part), allow_negative_indices=False
-    )
+    value = lax.dynamic_slice_in_dim(whole, start, len(part), allow_negative_indices=False)
     return _with_derivative_of(value, part) if jnp.issubdtype(part.dtype, jnp.inexact) else value
 
 

@@ -87,7 +87,7 @@ def choose_plan(costs: Costs, budget: Literal["sqrt"] | int, *, min_depth: int =
     return None
 
 
-def unmet_budget(budget: int, least: int, subject: str) -> str:
+def unmet_budget(budget: Budget, least: int, subject: str) -> str:
     """Word the error for a budget below `least`."""
     return (
         f"memory_budget={budget} cannot be met for {subject}: the least that can is {least} bytes. "

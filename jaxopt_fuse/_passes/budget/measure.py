@@ -1,0 +1,55 @@
+"""Estimate a loop's memory from its types, before XLA has seen it. Estimates err upwards."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from jax.extend import core
+
+from jaxopt_fuse._passes.budget.plan import Costs
+
+# XLA aligns each buffer: to 64 bytes on a CPU and to 256 on a GPU.
+_ALIGNMENT = 256
+# Room beside the residuals for what the `loops` pass stacks when it moves matmuls out of a block.
+_HEADROOM = 2
+# Counters, tuples and scratch space.
+_BOOKKEEPING = 4096
+
+
+def count_bytes(values: Iterable[Any]) -> int:
+    """Return the total size of arrays or their types. Tokens take no room."""
+    return sum(
+        math.prod(value.shape) * value.dtype.itemsize for value in values if hasattr(value, "dtype")
+    )
+
+
+def working_bytes(jaxpr: Any) -> int:
+    """Return the size of all that `jaxpr` computes, as if nothing were fused or freed."""
+    total = 0
+    for eqn in jaxpr.eqns:
+        inner = list(core.jaxprs_in_params(eqn.params))
+        total += sum(working_bytes(body) for body in inner)
+        total += sum(_aligned(count_bytes([var.aval])) for var in eqn.outvars)
+    return total
+
+
+def loop_costs(
+    length: int, *, residuals: int, carry: int, gradients: int, outputs: int, working: int
+) -> Costs:
+    """Turn the sizes of a loop's parts into the costs that the planner weighs.
+
+    `residuals`, `outputs` and `working` are per step. `gradients` is what the backward pass
+    carries: the gradient of the carry and the sums for the weights.
+    """
+    return Costs(
+        length=length,
+        residuals=_HEADROOM * residuals,
+        carry=carry,
+        outputs=outputs,
+        level=2 * (carry + gradients) + _BOOKKEEPING,
+        fixed=length * outputs + working + carry + gradients + _BOOKKEEPING,
+    )
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

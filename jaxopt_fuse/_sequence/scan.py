@@ -1,0 +1,236 @@
+"""`lax.scan` with per-row lengths and bounded memory."""
+
+import dataclasses
+import functools
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_fuse._passes.budget.blocks import scan_blocks
+from jaxopt_fuse._passes.budget.plan import (
+    Budget,
+    Plan,
+    check_budget,
+    choose_plan,
+    divisors,
+    least_bytes,
+    unmet_budget,
+)
+from jaxopt_fuse._sequence.lengths import Lengths
+from jaxopt_fuse._sequence.ops import sequence_reverse
+from jaxopt_fuse._sequence.scan_costs import scan_costs
+from jaxopt_fuse._sequence.scan_rows import Rows, is_shared, row_lengths
+
+Carry = TypeVar("Carry")
+
+# A GPU pays for each trip of a loop. Unrolling by the first of these that divides a block wins
+# back the cost of running it twice, and adds little memory.
+_GPU_UNROLLS = (4, 5, 6, 7, 3)
+_LONG_BLOCK = 16
+
+# Eager calls compile once for each step function, as those of `lax.scan` do.
+_compiled: weakref.WeakKeyDictionary[Any, Callable[..., Any]] = weakref.WeakKeyDictionary()
+
+
+def scan(
+    f: Callable[[Carry, Any], tuple[Carry, Any]],
+    init: Carry,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool | None = None,
+    *,
+    lengths: Lengths | None = None,
+    memory_budget: Budget = None,
+) -> tuple[Carry, Any]:
+    """Scan `f` over the leading axis of `xs`, like `lax.scan`, with lengths and a memory budget.
+
+    With `lengths`, row `b` gets what `lax.scan` gives on `xs[:lengths[b], b]` alone, in either
+    direction. Its outputs are zero beyond that, and its padding reaches no value or gradient.
+    Blocks of steps past the longest row are skipped, in the backward pass too.
+
+    With `memory_budget`, reverse mode keeps the carry once per block of steps and runs each block
+    again when it gets there. `k` levels of blocks hold `O(k T ** (1 / (k + 1)))` steps of `T`, for
+    `k` more forward passes. The gradients are the same.
+
+    Args:
+        f: The step, `(carry, x) -> (carry, y)`. With `lengths`, each leaf of `y` leads with `B`.
+        init: The first carry. With `lengths`, each leaf leads with `B`, or is a scalar or a lone
+            PRNG key, which all rows share and which advances until the longest row ends.
+        xs: Arrays of shape `(T, ...)`. With `lengths`, `(T, B, ...)`, or one scalar or key a step.
+        length: `T`, needed only without `xs`.
+        reverse: Run from the last step to the first; with `lengths`, from each row's own last.
+        unroll: As in `lax.scan`. `None` unrolls blocks a few times on a GPU, unless the budget is
+            in bytes, and is 1 otherwise.
+        lengths: The count of valid steps in each row, of shape `(B,)`. New values never recompile.
+        memory_budget: `None`, `"sqrt"` for one level of blocks, or the most bytes of temporary
+            memory the loop may take, not counting `xs` and its gradient.
+
+    Returns:
+        The last carry and the stacked outputs.
+
+    Raises:
+        ValueError: If a leaf has no row for each length, lengths on the host are out of range, or
+            the budget cannot be met, in which case the message gives the least that can.
+        TypeError: If `lengths` or `memory_budget` has the wrong type.
+
+    Example:
+        >>> xs = jnp.array([[1.0, 10.0], [2.0, 20.0], [3.0, jnp.nan]])
+        >>> total, running = jf.scan(lambda c, x: (c + x, c + x), jnp.zeros(2), xs, lengths=[3, 2])
+        >>> total.tolist(), running.T.tolist()
+        ([6.0, 30.0], [[1.0, 3.0, 6.0], [10.0, 30.0, 0.0]])
+    """
+    budget = check_budget(memory_budget)
+    plain = functools.partial(
+        lax.scan, f, length=length, reverse=reverse, unroll=1 if unroll is None else unroll
+    )
+    if lengths is None and budget is None:
+        return plain(init, xs)
+
+    # Tracing the plain loop raises its errors, and gives the dtypes that Python scalars settle on.
+    traced, (last, ys) = jax.make_jaxpr(plain, return_shape=True)(init, xs)
+    init = jax.tree.map(_as_dtype_of, init, last)
+    xs = jax.tree.map(jnp.asarray, xs)
+    steps = int(length) if length is not None else len(jax.tree.leaves(xs)[0])
+    if lengths is not None:
+        lengths = row_lengths(lengths, init, xs, ys, steps)
+    if steps == 0:
+        return plain(init, xs)
+
+    options = _Options(steps, bool(reverse), unroll, budget, is_pure=not traced.effects)
+    inputs = jax.tree.leaves((init, xs, lengths, traced.consts))
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in inputs) or traced.effects:
+        return _scan(f, options, init, xs, lengths)
+    return _compiled_scan(f)(options, init, xs, lengths)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    steps: int
+    reverse: bool
+    unroll: int | bool | None
+    budget: Budget
+    is_pure: bool
+
+
+def _compiled_scan(f: Callable[..., Any]) -> Callable[..., Any]:
+    if f not in _compiled:
+        step = weakref.proxy(f)  # a strong reference would keep its own key alive
+        _compiled[f] = jax.jit(lambda *args: _scan(lambda *a: step(*a), *args), static_argnums=0)
+    return _compiled[f]
+
+
+def _scan(f: Callable[..., Any], options: _Options, init: Any, xs: Any, lengths: Any) -> Any:
+    if lengths is None:
+        plan = _plan(f, options, init, xs, has_rows=False)
+        return _Loop(f, options).run(plan, init, xs, options.steps)
+    if options.reverse and any(is_shared(c.shape, c.dtype) for c in jax.tree.leaves(init)):
+        return _scan_flipped(f, options, init, xs, lengths)
+    rows = Rows.of(lengths, init, xs)
+    step, items = rows.freeze(f), (jnp.arange(options.steps, dtype=jnp.int32), xs)
+    plan = _plan(step, options, init, items, has_rows=True)
+    return _Loop(step, options, rows).run(plan, init, items, options.steps)
+
+
+def _scan_flipped(f: Callable[..., Any], options: _Options, init: Any, xs: Any, lengths: Any) -> Any:
+    """Scan in reverse with all rows starting together, so each sees a shared carry from new."""
+    for path, x in jax.tree.leaves_with_path(xs):
+        if is_shared(x.shape[1:], x.dtype):
+            raise ValueError(
+                f"In reverse, rows start at different steps, so they cannot share both a carry "
+                f"and xs{jax.tree_util.keystr(path)}. Give one of the two a batch axis."
+            )
+
+    def flip(tree: Any) -> Any:
+        return jax.tree.map(lambda x: sequence_reverse(x, lengths), tree)
+
+    carry, ys = _scan(f, dataclasses.replace(options, reverse=False), init, flip(xs), lengths)
+    return carry, flip(ys)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loop:
+    """A loop cut into nested blocks. With `rows`, its `xs` are pairs of times and inputs."""
+
+    step: Callable[..., Any]
+    options: _Options
+    rows: Rows | None = None
+
+    def run(self, plan: Plan, carry: Any, xs: Any, steps: int) -> tuple[Any, Any]:
+        if not plan:
+            return self._innermost(carry, xs, steps)
+
+        def block(carry: Any, xs: Any, _: Any, size: int) -> tuple[Any, Any]:
+            return self._unless_ended(lambda c, x: self.run(plan[1:], c, x, size), carry, xs)
+
+        # Lengths alone use checkpoints too: stacking residuals through a `cond` costs more than
+        # recomputing them, and fills them with zeros for each skipped block. Effects must run once.
+        return scan_blocks(
+            block,
+            carry,
+            xs,
+            length=steps,
+            span=plan[0],
+            reverse=self.options.reverse,
+            checkpoint=self.options.is_pure or self.options.budget is not None,
+        )
+
+    def _innermost(self, carry: Any, xs: Any, steps: int) -> tuple[Any, Any]:
+        loop = functools.partial(
+            lax.scan, length=steps, reverse=self.options.reverse, unroll=self._unroll(steps)
+        )
+        if self.rows is None:
+            return loop(self.step, carry, xs)
+        times, inputs = xs
+        carry, ys = loop(self.step, carry, (times, self.rows.clean(times, inputs)))
+        return carry, self.rows.blank(times, ys)
+
+    def _unless_ended(self, run: Callable[..., Any], carry: Any, xs: Any) -> tuple[Any, Any]:
+        if self.rows is None:
+            return run(carry, xs)
+        _, ys = jax.eval_shape(run, carry, xs)
+        times, _ = xs
+        return lax.cond(
+            times[0] < self.rows.longest,
+            run,
+            lambda carry, _: (carry, jax.tree.map(jnp.zeros_like, ys)),
+            carry,
+            xs,
+        )
+
+    def _unroll(self, steps: int) -> int | bool:
+        if self.options.unroll is not None:
+            return self.options.unroll
+        # Short blocks without lengths are mostly stacks of layers, whose steps are large.
+        is_recurrent = self.rows is not None or steps >= _LONG_BLOCK
+        if jax.default_backend() != "gpu" or isinstance(self.options.budget, int):
+            return 1
+        return next((n for n in _GPU_UNROLLS if steps % n == 0), 4) if is_recurrent else 1
+
+
+def _plan(step: Callable[..., Any], options: _Options, init: Any, xs: Any, has_rows: bool) -> Plan:
+    if options.budget is None:
+        return (_skippable_block(options.steps),)
+    costs = scan_costs(step, init, xs, options.steps)
+    min_depth = int(has_rows)  # only blocks can be skipped
+    plan = choose_plan(costs, options.budget, min_depth=min_depth)
+    if plan is None:
+        least = least_bytes(costs, min_depth=min_depth)
+        raise ValueError(unmet_budget(options.budget, least, f"a scan of {options.steps} steps"))
+    return plan
+
+
+def _skippable_block(steps: int) -> int:
+    """Balance the work wasted in the last block run against the cost of skipping the others."""
+    root = math.isqrt(steps)
+    return max((n for n in divisors(steps) if root / 2 < n <= 2 * root), default=root)
+
+
+def _as_dtype_of(value: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    array = jnp.asarray(value)
+    return array if array.dtype == like.dtype else array.astype(like.dtype)

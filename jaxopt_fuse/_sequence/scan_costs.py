@@ -1,0 +1,64 @@
+"""Find what reverse mode would keep of a `scan` that has not been differentiated yet."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_fuse._passes.budget.measure import count_bytes, loop_costs, working_bytes
+from jaxopt_fuse._passes.budget.plan import Costs
+
+
+def scan_costs(step: Callable[..., Any], init: Any, xs: Any, length: int) -> Costs:
+    """Return the costs of the loop, supposing that every float it reads gets a gradient."""
+    x = jax.eval_shape(lambda: jax.tree.map(lambda leaf: leaf[0], xs))
+    traced = jax.make_jaxpr(step)(init, x)
+    carry = traced.in_avals[: len(jax.tree.leaves(init))]
+    consts = [jax.typeof(const) for const in traced.consts]
+    inputs = count_bytes(traced.in_avals[len(carry) :])
+    outputs = count_bytes(traced.out_avals[len(carry) :])
+    try:
+        residuals, working = _reverse_mode_bytes(traced, len(carry))
+    except (NotImplementedError, TypeError, ValueError):
+        # Some input has no reverse-mode derivative, which is fine if the caller asks for none.
+        residuals = working = 2 * working_bytes(traced.jaxpr) + count_bytes(carry)
+    return loop_costs(
+        length,
+        residuals=residuals + inputs,
+        carry=count_bytes(carry),
+        gradients=count_bytes(filter(_is_inexact, [*consts, *carry])),
+        outputs=2 * outputs,  # the stacked outputs and their gradient
+        working=working,
+    )
+
+
+def _reverse_mode_bytes(traced: Any, num_carry: int) -> tuple[int, int]:
+    """Return the bytes that one step keeps for its backward pass, and that both passes compute."""
+    arguments = (traced.consts, traced.in_avals[:num_carry], traced.in_avals[num_carry:])
+
+    def step(consts: Any, carry: Any, x: Any) -> tuple[Any, Any]:
+        results = jax.core.eval_jaxpr(traced.jaxpr, consts, *carry, *x)
+        return results[:num_carry], results[num_carry:]
+
+    def there_and_back(*arguments: Any) -> Any:
+        results, pullback = jax.vjp(step, *arguments)
+        return pullback(results)
+
+    def kept(steps: int) -> int:
+        def pullback(consts: Any, carry: Any, x: Any) -> Any:
+            xs = [lax.broadcast(leaf, (steps,)) for leaf in x]
+            return jax.vjp(loop, consts, carry, xs)[1]
+
+        def loop(consts: Any, carry: Any, xs: Any) -> Any:
+            return lax.scan(lambda carry, x: step(consts, carry, x), carry, xs, steps)
+
+        return count_bytes(jax.tree.leaves(jax.eval_shape(pullback, *arguments)))
+
+    # The difference leaves out what is kept once for the whole loop, such as the weights.
+    return kept(3) - kept(2), working_bytes(jax.make_jaxpr(there_and_back)(*arguments).jaxpr)
+
+
+def _is_inexact(aval: Any) -> bool:
+    return jnp.issubdtype(aval.dtype, jnp.inexact)
