@@ -137,7 +137,9 @@ def _scan(f: Callable[..., Any], options: _Options, init: Any, xs: Any, lengths:
     return _Loop(step, options, rows).run(plan, init, items, options.steps)
 
 
-def _scan_flipped(f: Callable[..., Any], options: _Options, init: Any, xs: Any, lengths: Any) -> Any:
+def _scan_flipped(
+    f: Callable[..., Any], options: _Options, init: Any, xs: Any, lengths: Any
+) -> Any:
     """Scan in reverse with all rows starting together, so each sees a shared carry from new."""
     for path, x in jax.tree.leaves_with_path(xs):
         if is_shared(x.shape[1:], x.dtype):

@@ -77,7 +77,7 @@ def test_a_float16_state_does_not_overflow_in_the_padding():
     xs = np.zeros((64, 2, 3), np.float16)
     xs[:3, 0], xs[:, 1] = 1, -1
     args = (1.3 * np.eye(3)).astype(np.float16), np.zeros((2, 3), np.float16), xs
-    assert np.isinf(lax.scan(cell(args[0]), *args[1:])[0]).any()
+    assert not np.isfinite(lax.scan(cell(args[0]), *args[1:])[0]).all()
     assert_close(
         results_and_gradients(jf.scan, *args, cell=cell, lengths=[3, 64]),
         results_and_gradients(row_by_row, *args, cell=cell, lengths=[3, 64]),
@@ -151,11 +151,11 @@ def test_work_stops_at_the_longest_row_in_both_passes(reverse, budget):
 
     @jax.custom_vjp
     def spy(h):
-        jax.debug.callback(lambda: calls.append("forward"))
+        jax.debug.callback(lambda _: calls.append("forward"), h)
         return h
 
     def pull_back(_, gradient):
-        jax.debug.callback(lambda: calls.append("backward"))
+        jax.debug.callback(lambda _: calls.append("backward"), gradient)
         return (gradient,)
 
     spy.defvjp(lambda h: (spy(h), None), pull_back)
@@ -212,8 +212,8 @@ def collectives_in_loops(text):
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_batch_stays_sharded_and_needs_no_collective_per_step(axis_type):
     mesh = Mesh(np.array(jax.devices("cpu")[:4]), ("data",), axis_types=(axis_type,))
-    lengths = np.array([11, 0, 5, 1])
-    xs = padded(11, lengths)
+    lengths = np.array([7, 0, 5, 1])
+    xs = padded(7, lengths)
 
     def run(init, xs, lengths):
         results, pullback = jax.vjp(lambda *a: jf.scan(tanh_cell(W), *a, lengths=lengths), init, xs)

@@ -46,7 +46,9 @@ def least_budget(steps, **options):
 
 def test_without_lengths_or_a_budget_it_is_lax_scan():
     def program(scan):
-        return str(jax.make_jaxpr(lambda xs: scan(tanh_cell(W), H0, xs, 5, True))(normal(2, 5, 4, 8)))
+        return str(
+            jax.make_jaxpr(lambda xs: scan(tanh_cell(W), H0, xs, 5, True))(normal(2, 5, 4, 8))
+        )
 
     assert program(jf.scan) == program(lax.scan)
 
@@ -77,7 +79,8 @@ def test_the_least_budget_nests_deeper_and_keeps_the_gradients():
 def test_sqrt_keeps_a_twentieth_and_grows_as_the_root():
     plain = temporary_bytes(*lstm_gradient(1000, lax.scan))
     short, prime, long = (
-        temporary_bytes(*lstm_gradient(steps, memory_budget="sqrt")) for steps in (1000, 997, 10_000)
+        temporary_bytes(*lstm_gradient(steps, memory_budget="sqrt"))
+        for steps in (1000, 997, 10_000)
     )
     assert max(short, prime) <= 0.05 * plain
     assert long <= 4 * short
