@@ -23,7 +23,12 @@ def change(new: Any, old: Any) -> list[np.ndarray]:
 
 
 def distance(result: Any, reference: Any) -> float:
-    """The largest relative L2 distance of any leaf; infinite if shapes differ or on NaN or Inf."""
+    """The largest relative L2 distance of any leaf; infinite if shapes differ or on NaN or Inf.
+
+    A dict is compared on its own keys, so a peer may leave out what it lays out differently.
+    """
+    if isinstance(result, dict) and isinstance(reference, dict):
+        reference = {key: reference.get(key) for key in result}
     leaves, expected = jax.tree.leaves(result), jax.tree.leaves(reference)
     if not leaves or list(map(np.shape, leaves)) != list(map(np.shape, expected)):
         return math.inf

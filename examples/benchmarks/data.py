@@ -37,7 +37,8 @@ def random_like(tree: Any, *, seed: int = 0) -> Any:
     def fill(path: Any, leaf: Any) -> np.ndarray:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
         if name.endswith(("scale", "var")):
-            return np.ones(leaf.shape, leaf.dtype)
+            # A gate ends a residual branch. Wide open, gates make a deep network chaotic.
+            return np.full(leaf.shape, 0.1 if "gate" in name else 1.0, leaf.dtype)
         is_matrix = leaf.ndim > 1 and not name.endswith("embedding")
         scale = math.prod(leaf.shape[:-1]) ** -0.5 if is_matrix else 0.02
         return normal(leaf.shape, leaf.dtype, scale=scale, seed=zlib.crc32(name.encode(), seed))
@@ -45,6 +46,11 @@ def random_like(tree: Any, *, seed: int = 0) -> Any:
     return jax.tree.map_with_path(fill, tree)
 
 
+def variable_shapes(model: Any, *inputs: Any) -> Any:
+    """The shapes and dtypes of a flax model's variables."""
+    return jax.eval_shape(lambda *xs: model.init(jax.random.key(0), *xs), *inputs)
+
+
 def random_variables(model: Any, *inputs: Any) -> Any:
     """Stand in for a flax model's `init`, which takes seconds to compile."""
-    return random_like(jax.eval_shape(lambda *xs: model.init(jax.random.key(0), *xs), *inputs))
+    return random_like(variable_shapes(model, *inputs))

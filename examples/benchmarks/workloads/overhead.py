@@ -1,0 +1,68 @@
+"""What jaxopt_fuse itself costs on the host: per call, and per leaf while tracing."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import optax
+
+import jaxopt_fuse as jf
+from examples.benchmarks import agreement, data, lineups
+from examples.benchmarks.case import Case, Contender, Peer, Runner
+from examples.benchmarks.workloads.update import update_with
+
+_MOMENTUM = optax.sgd(0.1, momentum=0.9)
+
+
+def cases(tiny: bool) -> Iterator[Case]:
+    """The cost of a call, then that of tracing and lowering trees of growing size."""
+    yield Case("call", partial(_call_contenders, 4 if tiny else 192))
+    for leaves in (4, 8) if tiny else (500, 1500, 5000):
+        yield Case(f"trace/{leaves}-leaves", partial(_trace_contenders, leaves))
+
+
+def _tree(leaves: int) -> dict[str, Any]:
+    return {f"leaf_{i}": data.normal((2, 1 + i % 4), seed=i) for i in range(leaves)}
+
+
+def _call_contenders(leaves: int) -> list[Contender]:
+    """The device has next to nothing to do. The first two rows run the same program on the same
+    buffers, so the difference between them is the wrapper's."""
+    params = _tree(leaves)
+
+    def decay(state: Any) -> tuple[Any]:
+        return (jax.tree.map(lambda leaf: leaf - 1e-6 * leaf, state),)
+
+    def result(output: Any) -> Any:
+        return agreement.change(output[0], params)
+
+    donated, packed, plain = lineups.stateful(decay, dict, (params,), result)
+    return [
+        replace(packed, name="jax.jit packed", fn=donated.fn),
+        packed,
+        plain,
+        replace(donated, fn=lineups.donating(decay)),
+    ]
+
+
+def _trace_contenders(leaves: int) -> list[Peer]:
+    """Here one call is one trace and lowering of a momentum update; XLA compiles nothing."""
+    step, init = update_with(_MOMENTUM)
+
+    def start(jit: Callable[..., Any], store: Callable[[Any], Any]) -> Runner:
+        params = _tree(leaves)
+        state = jax.eval_shape(lambda params: store(init(params)), params)
+
+        def run(calls: int) -> None:
+            for _ in range(calls):
+                jit(lineups.fresh(step)).lower(state, params)
+
+        return Runner(run)
+
+    return [
+        Peer("jax.jit donated", partial(start, lineups.donating, tuple)),
+        Peer("jf.jit packed", partial(start, jf.jit, jf.pack)),
+        Peer("jf.jit plain", partial(start, jf.jit, tuple)),
+    ]
