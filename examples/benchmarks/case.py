@@ -76,7 +76,9 @@ class Case:
         tolerance: The largest relative L2 distance of any result leaf from the baseline's.
         check_calls: How many calls are made before results are compared.
         min_calls: The fewest calls in a timed batch.
-        floor_bytes: The bytes that a call has to read and write, where that bounds its time.
+        laps: How many batches are timed.
+        floor_bytes: The bytes that a call has to read and write, where that bounds its time; or
+            a function that counts them.
     """
 
     name: str
@@ -84,4 +86,5 @@ class Case:
     tolerance: float = 1e-3
     check_calls: int = 1
     min_calls: int = 1
-    floor_bytes: int | None = None
+    laps: int = 5
+    floor_bytes: int | Callable[[], int] | None = None

@@ -75,8 +75,9 @@ def run(races: list[Race], options: argparse.Namespace) -> None:
     for race in races:
         race.measure(options.seconds)
         gc.collect()
-        if race.case.floor_bytes:
-            race.record["floor_us"] = race.case.floor_bytes / results["bytes_per_second"] * 1e6
+        if floor := race.case.floor_bytes:
+            floor_bytes = floor() if callable(floor) else floor
+            race.record["floor_us"] = floor_bytes / results["bytes_per_second"] * 1e6
         results["cases"].append(race.record)
         say(report.format_case(race.record))
         _save(results, options.json)

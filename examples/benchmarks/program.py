@@ -7,6 +7,7 @@ import jax
 
 import jaxopt_fuse as jf
 from examples.benchmarks.case import Args, Contender, Runner
+from examples.benchmarks.footprint import footprint
 
 
 class Program:
@@ -34,25 +35,12 @@ class Program:
 
     def compile(self) -> dict[str, Any]:
         """Fill JAX's cache, so that `start` compiles nothing, and describe the executable."""
-        try:
-            from jaxopt_fuse._report.hlo import count_kernels
-        except ImportError:
-
-            def count_kernels(compiled: Any) -> int:
-                return compiled.as_text().count(" fusion(")
-
         start = time.perf_counter()
         compiled = self._lowered.compile()
         compile_seconds = time.perf_counter() - start
         for helper in self._helpers:
             helper.compile()
-        return {
-            "trace_s": self._trace_seconds,
-            "compile_s": compile_seconds,
-            "kernels": count_kernels(compiled),
-            "temp_bytes": compiled.memory_analysis().temp_size_in_bytes,
-            "peak_bytes": peak_bytes(compiled),
-        }
+        return {"trace_s": self._trace_seconds, "compile_s": compile_seconds, **footprint(compiled)}
 
     def start(self, check_calls: int) -> Runner:
         """Put the arguments on the device and make the calls whose results are compared."""
@@ -80,13 +68,6 @@ class Program:
         # On CPU `device_get` gives views, and a live view stops its buffer from being donated.
         result = self._contender.result(jax.device_get(output))
         return jax.tree.map(lambda leaf: leaf.copy(), result)
-
-
-def peak_bytes(compiled: jax.stages.Compiled) -> int:
-    """The device memory that one call needs: arguments, outputs and temporaries."""
-    memory: Any = compiled.memory_analysis()
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes
-    return held + memory.temp_size_in_bytes - memory.alias_size_in_bytes
 
 
 def _call_repeatedly(contender: Contender, args: Args, calls: int) -> tuple[Args, Any]:

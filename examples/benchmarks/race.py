@@ -15,7 +15,7 @@ import jax
 from examples.benchmarks import agreement, device_trace
 from examples.benchmarks.case import Case, Contender, Peer, Runner
 from examples.benchmarks.program import Program
-from examples.benchmarks.timing import ROUNDS, Stopwatch
+from examples.benchmarks.timing import Stopwatch
 
 _PROFILE_MICROSECONDS = 20_000
 _MOST_PROFILED_CALLS = 20
@@ -79,7 +79,7 @@ class Race:
     def measure(self, seconds: float) -> None:
         """Check the results, then time the contenders in turns, so that drift hits all alike."""
         stopwatches = self._start_and_check(seconds)
-        for _ in range(ROUNDS):
+        for _ in range(self.case.laps):
             for entry in self._running():
                 with _failure_noted_in(entry.row):
                     stopwatches[entry.contender.name].lap()
@@ -119,7 +119,7 @@ class Race:
                     distance = agreement.distance(runner.result, reference)
                     entry.row["distance"] = distance if math.isfinite(distance) else None
                     entry.row["agrees"] = distance <= self.case.tolerance
-                stopwatch = Stopwatch(runner.run, seconds, self.case.min_calls)
+                stopwatch = Stopwatch(runner.run, seconds / self.case.laps, self.case.min_calls)
                 stopwatches[entry.contender.name] = stopwatch
         return stopwatches
 

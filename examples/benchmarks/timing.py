@@ -9,7 +9,6 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-ROUNDS = 5
 _SLOW_CALL_SECONDS = 0.03  # beside a call this long, filling the pipeline costs nothing
 _FEWEST_PIPELINED_CALLS = 5
 
@@ -21,8 +20,8 @@ class Stopwatch:
     contender with many arguments. A lone call pays the same, so its time is taken off.
     """
 
-    def __init__(self, run: Callable[[int], None], seconds: float, min_calls: int = 1) -> None:
-        """Warm `run` up, and size the batches so that `ROUNDS` of them take about `seconds`."""
+    def __init__(self, run: Callable[[int], None], lap_seconds: float, min_calls: int = 1) -> None:
+        """Warm `run` up, and size the batches to take about `lap_seconds` each."""
         self._run = run
         self._lone_calls: list[float] = []
         self._batches: list[float] = []
@@ -30,9 +29,9 @@ class Stopwatch:
         per_call = self._time(1)
         self.calls = min_calls
         if per_call < _SLOW_CALL_SECONDS:
-            trial = math.ceil(seconds / ROUNDS / 4 / per_call)
+            trial = math.ceil(lap_seconds / 4 / per_call)
             per_call = self._time(trial) / trial
-            wanted = math.ceil(seconds / ROUNDS / per_call)
+            wanted = math.ceil(lap_seconds / per_call)
             self.calls = max(wanted, min_calls, _FEWEST_PIPELINED_CALLS)
 
     def lap(self) -> None:
@@ -59,7 +58,7 @@ class Stopwatch:
             gc.enable()
 
 
-def memory_bandwidth(size_bytes: int, seconds: float) -> float:
+def memory_bandwidth(size_bytes: int, seconds: float, laps: int = 5) -> float:
     """Bytes read plus bytes written per second, by one elementwise kernel working in place."""
     increment = jax.jit(lambda x: x + 1, donate_argnums=0)
     array = increment(jax.numpy.zeros(size_bytes // 4, np.float32)).block_until_ready()
@@ -70,7 +69,7 @@ def memory_bandwidth(size_bytes: int, seconds: float) -> float:
             array = increment(array)
         array.block_until_ready()
 
-    stopwatch = Stopwatch(run, seconds)
-    for _ in range(ROUNDS):
+    stopwatch = Stopwatch(run, seconds / laps)
+    for _ in range(laps):
         stopwatch.lap()
     return 2 * size_bytes / statistics.median(stopwatch.seconds_per_call())

@@ -44,7 +44,7 @@ def test_reports_time_memory_and_versions(run, capsys):
     assert results["cases"][0]["floor_us"] > 0
     row = rows(results)["double"]
     assert (row["speedup"], row["kernels"], row["peak_bytes"]) == (1, 1, 2 * X.nbytes)
-    assert len(row["laps_us"]) == timing.ROUNDS
+    assert len(row["laps_us"]) == case.laps
     assert "again" in capsys.readouterr().out
 
 
@@ -129,7 +129,7 @@ def test_stopwatch_leaves_out_the_cost_of_filling_the_pipeline(monkeypatch):
     def run(calls):
         clock.now += 0.003 + 0.01 * calls
 
-    stopwatch = timing.Stopwatch(run, seconds=0.3)
+    stopwatch = timing.Stopwatch(run, lap_seconds=0.06)
     stopwatch.lap()
     assert stopwatch.seconds_per_call() == pytest.approx([0.01])
 

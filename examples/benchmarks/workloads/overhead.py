@@ -20,7 +20,7 @@ def cases(tiny: bool) -> Iterator[Case]:
     """The cost of a call, then that of tracing and lowering trees of growing size."""
     yield Case("call", partial(_call_contenders, 4 if tiny else 192))
     for leaves in (4, 8) if tiny else (500, 1500, 5000):
-        yield Case(f"trace/{leaves}-leaves", partial(_trace_contenders, leaves))
+        yield Case(f"trace/{leaves}-leaves", partial(_trace_contenders, leaves), laps=2)
 
 
 def _tree(leaves: int) -> dict[str, Any]:

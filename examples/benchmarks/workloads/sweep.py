@@ -1,6 +1,7 @@
 """Shapes and models that nothing was tuned on, to check that no rewrite makes a step worse."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -19,9 +20,9 @@ _GPU_RNNS = [
     ("gru", Size(8, 256, 32)),
     ("optimized-lstm", Size(8, 256, 2048)),
     ("gru", Size(2048, 1, 32)),
-    ("optimized-lstm", Size(2048, 1, 2048, jnp.bfloat16)),
+    ("optimized-lstm", Size(2048, 1, 2048)),
     ("optimized-lstm", Size(2048, 256, 32)),
-    ("gru", Size(256, 256, 2048, jnp.bfloat16)),  # at length 2048 the baseline outgrows 80 GB
+    ("gru", Size(256, 256, 2048, jnp.bfloat16)),  # shortened, to fit in memory
     ("lstm", Size(100, 32, 256)),
     ("layer-norm-lstm", Size(61, 128, 1024)),
 ]
@@ -43,7 +44,7 @@ def cases(tiny: bool) -> Iterator[Case]:
     on_cpu = jax.default_backend() == "cpu"
     for cell, size in [("gru", Size(4, 1, 4))] if tiny else _CPU_RNNS if on_cpu else _GPU_RNNS:
         name = f"{cell}/length{size.length}-batch{size.batch}-width{size.width}"
-        yield rnn_case(name, CELLS[cell], size, with_peers=False)
+        yield replace(rnn_case(name, CELLS[cell], size, with_peers=False), laps=3)
 
     if tiny:
         vit, densenet = ViT(4, width=12, layers=1), DenseNet(4, width=4, stages=(1, 1), growth=2)

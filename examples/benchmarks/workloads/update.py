@@ -101,19 +101,17 @@ def cases(tiny: bool) -> Iterator[Case]:
     """Common optimizers on three parameter trees, and the harder ones on ResNet-50's."""
     for tree in ("resnet50", "gpt2", "deep580"):
         optimizers = ON_EVERY_TREE | ON_RESNET if tree == "resnet50" else ON_EVERY_TREE
-        shapes = parameter_shapes(tree, tiny)
-        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
         for name, optimizer in optimizers.items():
+            passes = optimizer.floor_passes
             yield Case(
                 f"{tree}/{name}",
                 partial(_contenders, tree, tiny, optimizer),
                 tolerance=optimizer.tolerance,
                 check_calls=_CHECK_CALLS,
-                floor_bytes=optimizer.floor_passes and optimizer.floor_passes * size,
+                floor_bytes=partial(_bytes_moved, tree, tiny, passes) if passes else None,
             )
 
 
-@functools.cache
 def parameter_shapes(tree: str, tiny: bool) -> Any:
     """The parameters of ResNet-50, GPT-2 small, or a GPT of 48 narrow layers."""
     image, tokens = np.zeros((1, 32, 32, 3), np.float32), np.zeros((1, 1), np.int32)
@@ -130,6 +128,11 @@ def parameter_shapes(tree: str, tiny: bool) -> Any:
 def _params_and_grads(tree: str, tiny: bool) -> tuple[Any, Any]:
     shapes = parameter_shapes(tree, tiny)
     return data.random_like(shapes), data.random_like(shapes, seed=1)
+
+
+def _bytes_moved(tree: str, tiny: bool, passes: int) -> int:
+    params, _ = _params_and_grads(tree, tiny)
+    return passes * sum(leaf.nbytes for leaf in jax.tree.leaves(params))
 
 
 def update_with(tx: optax.GradientTransformation) -> tuple[Callable[..., Any], Callable[..., Any]]:
