@@ -1,0 +1,42 @@
+"""The compiler core: a graph, ways to read it from JAX and give it back, and an editor."""
+
+from jaxopt_fuse._ir.analysis import (
+    ancestors,
+    descendants,
+    is_partitioned,
+    may_be_partitioned,
+    subgraph,
+    verify,
+)
+from jaxopt_fuse._ir.bodies import Scan, bodies, body, is_pure, rewrite_bodies, walk
+from jaxopt_fuse._ir.editor import Editor
+from jaxopt_fuse._ir.emit import bind, emit
+from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value, literal
+from jaxopt_fuse._ir.source import source_line
+from jaxopt_fuse._ir.trace import read, trace
+
+__all__ = [
+    "Constant",
+    "Editor",
+    "Graph",
+    "Node",
+    "Scan",
+    "Value",
+    "ancestors",
+    "bind",
+    "bodies",
+    "body",
+    "descendants",
+    "emit",
+    "is_partitioned",
+    "is_pure",
+    "literal",
+    "may_be_partitioned",
+    "read",
+    "rewrite_bodies",
+    "source_line",
+    "subgraph",
+    "trace",
+    "verify",
+    "walk",
+]

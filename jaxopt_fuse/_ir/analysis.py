@@ -1,0 +1,61 @@
+"""Questions about dataflow. None recurses over nodes: real graphs have 100,000 of them."""
+
+from collections.abc import Container, Iterable
+
+from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value
+
+
+def ancestors(values: Iterable[Value], stop: Container[Value] = ()) -> set[Node]:
+    """The nodes needed to compute `values`, given those in `stop`."""
+    found: set[Node] = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        node = value.node
+        if node is not None and node not in found and value not in stop:
+            found.add(node)
+            pending.extend(node.inputs)
+    return found
+
+
+def descendants(graph: Graph, values: Iterable[Value]) -> set[Value]:
+    """`values`, and every value of `graph` that depends on one of them."""
+    found = set(values)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def subgraph(graph: Graph, inputs: Iterable[Value], outputs: Iterable[Value]) -> Graph:
+    """The part of `graph` that computes `outputs` from `inputs`, which may be any of its values."""
+    inputs, outputs = tuple(inputs), tuple(outputs)
+    needed = ancestors(outputs, stop=set(inputs))
+    return Graph(inputs, (node for node in graph.nodes if node in needed), outputs)
+
+
+def is_partitioned(value: Value) -> bool:
+    """Whether the type of `value` says that it is split over devices."""
+    sharding = getattr(value.aval, "sharding", None)
+    return sharding is not None and any(axis is not None for axis in sharding.spec)
+
+
+def may_be_partitioned(aval: object) -> bool:
+    """Whether an array lives on an Auto mesh, where its type does not say how it is laid out."""
+    mesh = getattr(getattr(aval, "sharding", None), "mesh", None)
+    return mesh is not None and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+
+
+def verify(graph: Graph) -> None:
+    """Raise if a value is read before it is computed."""
+    known = set(graph.inputs)
+    for node in graph.nodes:
+        _require(known, node.inputs, node)
+        known.update(node.outputs)
+    _require(known, graph.outputs, "the result")
+
+
+def _require(known: set[Value], values: Iterable[Value], reader: object) -> None:
+    for value in values:
+        if value not in known and not isinstance(value, Constant):
+            raise ValueError(f"{reader} reads {value}, which nothing before it computes")

@@ -1,0 +1,191 @@
+"""Nodes that hold other functions: loops, branches and calls."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxopt_fuse._ir import versions
+from jaxopt_fuse._ir.editor import Editor
+from jaxopt_fuse._ir.emit import emit
+from jaxopt_fuse._ir.graph import Graph, Node, Value
+from jaxopt_fuse._ir.primitives import CALLS, PURE
+from jaxopt_fuse._ir.trace import read
+
+_graphs: weakref.WeakKeyDictionary[Any, Graph] = weakref.WeakKeyDictionary()
+
+
+def body(jaxpr: Any) -> Graph:
+    """The graph of a jaxpr found in a node's parameters."""
+    if jaxpr not in _graphs:
+        _graphs[jaxpr] = read(jaxpr)
+    return _graphs[jaxpr]
+
+
+def bodies(node: Node) -> list[Graph]:
+    """Every function that `node` holds."""
+    if node.op in PURE:
+        return []
+    return [
+        body(item)
+        for param in node.params.values()
+        for item in (param if isinstance(param, tuple) else (param,))
+        if versions.is_jaxpr(item)
+    ]
+
+
+def walk(graph: Graph) -> Iterator[Node]:
+    """The nodes of `graph` and of all the bodies inside it."""
+    for node in graph.nodes:
+        yield node
+        for inner in bodies(node):
+            yield from walk(inner)
+
+
+def is_pure(node: Node) -> bool:
+    """Whether `node` may be moved or repeated: it and all inside it are known to be harmless."""
+    if node.op in PURE:
+        return True
+    return (
+        not node.effects
+        and (node.op in CALLS or node.op in ("cond", "scan", "while"))
+        and all(is_pure(inner) for graph in bodies(node) for inner in graph.nodes)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Scan:
+    """A scan node, taken apart. `body` maps (consts, carry, x) to (carry, y), all flat."""
+
+    node: Node
+    body: Graph
+    num_consts: int
+    num_carry: int
+    length: int
+    reverse: bool
+    unroll: int
+
+    @classmethod
+    def of(cls, node: Node) -> Scan:
+        params = node.params
+        return cls(
+            node,
+            body(params["jaxpr"]),
+            *versions.scan_counts(params),
+            params["length"],
+            params["reverse"],
+            params["unroll"],
+        )
+
+    def split_inputs(self, items: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """Consts, carry and xs, of `node.inputs`, `body.inputs` or anything in their order."""
+        middle = self.num_consts + self.num_carry
+        items = list(items)
+        return items[: self.num_consts], items[self.num_consts : middle], items[middle:]
+
+    def split_outputs(self, items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Carry and ys, of `node.outputs`, `body.outputs` or anything in their order."""
+        return list(items[: self.num_carry]), list(items[self.num_carry :])
+
+    def emit(self, *operands: Any) -> list[Any]:
+        """Run this scan on arrays or tracers. Change it first with `dataclasses.replace`."""
+        consts, init, xs = self.split_inputs(operands)
+
+        def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
+            return self.split_outputs(emit(self.body, *consts, *carry, *x))
+
+        carry, ys = lax.scan(step, init, xs, self.length, self.reverse, self.unroll)
+        return [*carry, *ys]
+
+
+def rewrite_bodies(graph: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:
+    """Apply `rewrite` to the body of each scan, while, cond and shard_map of `graph`.
+
+    Nodes with effects, and the calls that we keep whole, are left as they are.
+    """
+    editor = Editor(graph)
+    for node in graph.nodes:
+        if node.op in _REWRITERS and not node.effects:
+            results = _REWRITERS[node.op](editor, node, rewrite)
+            if results is not None:
+                editor.replace(node.outputs, results)
+    return editor.finish()
+
+
+_Rewrite = Callable[[Graph], Graph]
+
+
+def _rewrite_scan(editor: Editor, node: Node, rewrite: _Rewrite) -> list[Value] | None:
+    scan = Scan.of(node)
+    rewritten = rewrite(scan.body)
+    if rewritten is scan.body:
+        return None
+    return editor.call(dataclasses.replace(scan, body=rewritten).emit, *node.inputs, like=node)
+
+
+def _rewrite_while(editor: Editor, node: Node, rewrite: _Rewrite) -> list[Value] | None:
+    test, step = body(node.params["cond_jaxpr"]), body(node.params["body_jaxpr"])
+    if test.outputs[0].shape:  # batched by vmap, which `lax.while_loop` cannot express
+        return None
+    rewritten = rewrite(step)
+    if rewritten is step:
+        return None
+    first = node.params["cond_nconsts"]
+    second = first + node.params["body_nconsts"]
+
+    def loop(*operands: Any) -> list[Any]:
+        return lax.while_loop(
+            lambda carry: emit(test, *operands[:first], *carry)[0],
+            lambda carry: emit(rewritten, *operands[first:second], *carry),
+            list(operands[second:]),
+        )
+
+    return editor.call(loop, *node.inputs, like=node)
+
+
+def _rewrite_cond(editor: Editor, node: Node, rewrite: _Rewrite) -> list[Value] | None:
+    if node.params.get("branches_platforms") is not None:
+        return None
+    branches = bodies(node)
+    rewritten = [rewrite(branch) for branch in branches]
+    if rewritten == branches:
+        return None
+    functions = [functools.partial(emit, branch) for branch in rewritten]
+    return editor.call(
+        lambda index, *operands: lax.switch(index, functions, *operands), *node.inputs, like=node
+    )
+
+
+def _rewrite_shard_map(editor: Editor, node: Node, rewrite: _Rewrite) -> list[Value] | None:
+    params = node.params
+    original = rewritten = body(params["jaxpr"])
+
+    def shard(*operands: Any) -> tuple[Any, ...]:
+        nonlocal rewritten
+        rewritten = rewrite(original)  # only in here can a pass trace code that names the axes
+        return tuple(emit(rewritten, *operands))
+
+    mapped = jax.shard_map(
+        shard,
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=tuple(params["out_specs"]),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )
+    results = editor.call(mapped, *node.inputs, like=node)
+    return None if rewritten is original else results
+
+
+_REWRITERS = {
+    "scan": _rewrite_scan,
+    "while": _rewrite_while,
+    "cond": _rewrite_cond,
+    "shard_map": _rewrite_shard_map,
+}

@@ -1,0 +1,32 @@
+"""From graphs back to JAX: replay the nodes under whatever trace is active."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend import source_info_util
+
+from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value
+
+
+def bind(node: Node, *operands: Any) -> Sequence[Any]:
+    """Apply the primitive of `node`, under its source line, scopes and settings."""
+    primitive, source = node.primitive, node.origin.source
+    scopes = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=scopes):  # noqa: SIM117
+        with node.origin.context.manager:
+            result = primitive.bind(*operands, **primitive.get_bind_params(node.params))
+    return result if primitive.multiple_results else (result,)
+
+
+def emit(graph: Graph, *arguments: Any) -> list[Any]:
+    """Run `graph` on arrays or tracers."""
+    arrays = dict(zip(graph.inputs, arguments, strict=True))
+
+    def look_up(value: Value) -> Any:
+        return value.data if isinstance(value, Constant) else arrays[value]
+
+    for node in graph.nodes:
+        results = bind(node, *map(look_up, node.inputs))
+        for value, array in zip(node.outputs, results, strict=True):
+            arrays.setdefault(value, array)  # a subgraph may be given one of a node's results
+    return [look_up(value) for value in graph.outputs]

@@ -1,0 +1,54 @@
+"""What we know about primitives. One that is in no table here is replayed where it stands."""
+
+# Each result element depends on the same element of each operand. An operand may be a scalar or
+# have axes of length one, which broadcast.
+ELEMENTWISE = frozenset(
+    """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp clz complex conj
+    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
+    imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg nextafter not
+    one_minus_square or population_count pow real reduce_precision rem round rsqrt select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient
+    sub tan tanh xor
+    """.split()  # noqa: SIM905
+)
+
+# Elements are moved or repeated, and none is computed.
+REARRANGING = frozenset(
+    """
+    broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather iota pad reshape rev
+    slice split squeeze stack tile transpose unstack
+    """.split()  # noqa: SIM905
+)
+
+REDUCTIONS = frozenset(
+    """
+    argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor
+    """.split()  # noqa: SIM905
+)
+
+MATMULS = frozenset({"dot_general", "conv_general_dilated"})
+
+# Functions of a key alone, so a stream is the same wherever they run.
+RANDOM = frozenset(
+    """
+    random_bits random_fold_in random_seed random_split random_unwrap random_wrap threefry2x32
+    """.split()  # noqa: SIM905
+)
+
+# Safe to merge with a twin, to repeat and to move. This is a list of what is allowed, because a
+# declared lack of effects proves nothing: `pure_callback` declares none.
+PURE = (
+    ELEMENTWISE
+    | REARRANGING
+    | REDUCTIONS
+    | MATMULS
+    | RANDOM
+    | {"bitcast_convert_type", "cummax", "cummin", "cumprod", "cumsum", "pvary"}
+)
+
+# Run one body once, on their operands in order. We keep them whole, for the derivative, barrier
+# or shardings that they carry.
+CALLS = frozenset(
+    {"closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2", "shard_map"}
+)

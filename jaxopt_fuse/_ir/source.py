@@ -1,0 +1,22 @@
+"""Which line of the user's code a node came from."""
+
+import os
+import sysconfig
+
+from jaxopt_fuse._ir.graph import Node
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INSTALLED = f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}"
+
+
+def source_line(node: Node) -> str:
+    """`file:line` of the innermost frame that is not in a library, or "" if there is none."""
+    traceback = node.origin.source.traceback
+    standard_library = sysconfig.get_path("stdlib")
+    for frame in traceback.frames if traceback is not None else ():
+        name = frame.file_name
+        if name.startswith((_OURS, standard_library, "<frozen ")):
+            continue
+        if not any(folder in name for folder in _INSTALLED):
+            return f"{name}:{frame.line_num}"
+    return ""

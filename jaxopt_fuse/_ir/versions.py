@@ -1,0 +1,47 @@
+"""Everything that differs between the JAX releases we support, or that JAX has no API for."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jax.extend import core
+from jax.extend.source_info_util import SourceInfo
+
+
+def is_jaxpr(candidate: object) -> bool:
+    return isinstance(candidate, core.Jaxpr | core.ClosedJaxpr)
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and its constants. They are two classes in 0.10 and one from 0.11."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are its carry."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def is_plain_jit(params: Mapping[str, Any]) -> bool:
+    """Whether a nested `jit` says nothing that inlining would lose."""
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    return (
+        all(type(sharding).__name__ == "UnspecifiedValue" for sharding in shardings)
+        and all(layout is None for layout in (*params["in_layouts"], *params["out_layouts"]))
+        and not params["compiler_options_kvs"]
+    )
+
+
+def has_effects(equation: Any) -> bool:
+    """Whether an equation acts on the world. Naming a mesh axis is listed as an effect too."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
+
+
+def is_transposed(source: SourceInfo) -> bool:
+    """Whether reverse-mode differentiation wrote this equation as part of a backward pass."""
+    return any(
+        entry.name == "transpose" and type(entry).__name__ == "Transform"
+        for entry in source.name_stack.stack
+    )

@@ -1,0 +1,86 @@
+"""Runs the passes in order, and carries on without one that fails."""
+
+import dataclasses
+import importlib
+import warnings
+from collections.abc import Callable, Collection, Iterable
+
+from jaxopt_fuse._ir import Graph, may_be_partitioned, verify, walk
+from jaxopt_fuse._passes.record import Context, UserError
+
+Pass = Callable[[Graph, Context], Graph]
+
+DEFAULT_PASSES = ("masks", "loops", "buckets")
+
+
+def _find(name: str) -> Pass:
+    def run(graph: Graph, context: Context) -> Graph:
+        try:
+            module = importlib.import_module(f"jaxopt_fuse._passes.{name}")
+        except ModuleNotFoundError:
+            return graph
+        return module.run(graph, context) if hasattr(module, "run") else graph
+
+    return run
+
+
+# Masking loops go first, so that they are not taken for RNNs. Loops are cut into blocks before
+# the blocks are rewritten, and buckets come last, since a packed carry makes more of them.
+PASSES: dict[str, Pass] = {name: _find(name) for name in ("masks", "budget", "loops", "buckets")}
+
+
+def check_passes(passes: Iterable[str]) -> tuple[str, ...]:
+    """Validate the `passes` argument of `jit` and `rewrite`."""
+    if isinstance(passes, str) or not isinstance(passes, Iterable):
+        raise TypeError(
+            f"passes must be a tuple of names, such as ('buckets',), or () for none; got {passes!r}."
+        )
+    passes = tuple(passes)
+    for name in passes:
+        if name not in DEFAULT_PASSES:
+            raise ValueError(f"passes has no pass called {name!r}. Choose from {DEFAULT_PASSES}.")
+    return passes
+
+
+def optimize(graph: Graph, passes: Collection[str], context: Context) -> Graph:
+    """Run the named passes on `graph`, adding their decisions to `context.decisions`."""
+    context = dataclasses.replace(
+        context, auto_sharded=context.auto_sharded or _is_auto_sharded(graph)
+    )
+    for name, run in PASSES.items():
+        if name in passes or (name == "budget" and context.memory_budget is not None):
+            attempt = dataclasses.replace(context, pass_name=name, decisions=[])
+            graph = _attempt(run, graph, attempt)
+            context.decisions.extend(attempt.decisions)
+    return graph
+
+
+def _attempt(run: Pass, graph: Graph, context: Context) -> Graph:
+    try:
+        rewritten = run(graph, context)
+        if rewritten is not graph:
+            verify(rewritten)
+    except UserError:
+        raise
+    except Exception as error:
+        fault = f"{type(error).__name__}: {error}"
+        context.decisions.clear()
+        context.declined(None, f"the pass failed with {fault}")
+        warnings.warn(
+            f"jaxopt_fuse skipped its {context.pass_name!r} pass, which failed with {fault}. The "
+            "results are unaffected, but the step may be slower. This is a bug in jaxopt_fuse; "
+            "leave the pass out of `passes` to silence it.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return graph
+    return rewritten
+
+
+def _is_auto_sharded(graph: Graph) -> bool:
+    avals = {value.aval for value in graph.inputs}
+    for node in walk(graph):
+        if node.op == "sharding_constraint":
+            return True
+        avals.update(value.aval for value in node.inputs)
+    return any(map(may_be_partitioned, avals))

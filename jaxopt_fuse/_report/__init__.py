@@ -1,0 +1,1 @@
+"""`explain`, and what it reads from compiled programs."""

@@ -1,0 +1,1 @@
+"""The `jit` wrapper: arguments, packed state, donation and debug mode."""

@@ -1,0 +1,66 @@
+"""Checks that many tests share."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._passes.pipeline import optimize
+from jaxopt_fuse._passes.record import Context
+from jaxopt_fuse._report.hlo import count_kernels
+
+
+def to_numpy(leaf):
+    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        leaf = jax.random.key_data(leaf)
+    return np.array(leaf)  # a copy, because a view would stop the CPU backend from donating
+
+
+def assert_trees_match(actual, expected, *, rtol=1e-5, atol=1e-6):
+    """Same structure, shapes, dtypes and weak types, and close values. NaN matches NaN."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, a), e in zip(
+        jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
+    ):
+        where = jax.tree_util.keystr(path)
+        if not hasattr(e, "dtype"):
+            assert a == e, where
+            continue
+        assert (a.shape, a.dtype) == (e.shape, e.dtype), where
+        assert getattr(a, "weak_type", False) == getattr(e, "weak_type", False), where
+        a, e = to_numpy(a), to_numpy(e)
+        if jnp.issubdtype(e.dtype, jnp.inexact):
+            wide = np.complex128 if np.iscomplexobj(e) else np.float64
+            np.testing.assert_allclose(a.astype(wide), e.astype(wide), rtol, atol, err_msg=where)
+        else:
+            np.testing.assert_array_equal(a, e, err_msg=where)
+
+
+def assert_trees_equal(actual, expected):
+    assert_trees_match(actual, expected, rtol=0, atol=0)
+
+
+def kernels(jitted, *args):
+    return count_kernels(jitted.lower(*args).compile())
+
+
+def temp_bytes(jitted, *args):
+    return jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def run_passes(fun, *args, passes, **context):
+    """`fun` after the passes, as (function, graph, decisions). `context` may name a platform."""
+    jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
+    context = Context(**context)
+    graph = optimize(ir.read(jaxpr), passes, context)
+
+    def rewritten(*args):
+        leaves = ir.emit(graph, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+    return rewritten, graph, context.decisions
+
+
+def count_ops(graph, op):
+    """How many nodes of `graph`, nested bodies included, apply the primitive called `op`."""
+    return sum(node.op == op for node in ir.walk(graph))
