@@ -27,8 +27,8 @@ class Layer(NamedTuple):
 
 def peers(params: Any, inputs: np.ndarray, cotangent: np.ndarray) -> list[Contender | Peer]:
     """Those that serve this cell, dtype and device. `inputs` is `(time, batch, width)`."""
-    is_lstm = "if" in params["layer_0"]
-    layers = [_convert(params[name], "ifgo" if is_lstm else "rzn") for name in sorted(params)]
+    layers = layers_of(params)
+    is_lstm = len(layers[0].bias_hh) == 4 * inputs.shape[-1]
     start = partial(_start_torch, "LSTM" if is_lstm else "GRU", layers, inputs, cotangent)
     if not torch_peer.on_gpu():
         return [Peer("torch", start, requires="torch")] if inputs.dtype == np.float32 else []
@@ -41,7 +41,14 @@ def peers(params: Any, inputs: np.ndarray, cotangent: np.ndarray) -> list[Conten
     return found
 
 
-def _convert(cell: dict[str, Any], gates: str) -> Layer:
+def layers_of(params: Any) -> list[Layer]:
+    """Convert the parameters of a stack of flax's LSTM or GRU cells."""
+    return [_convert(params[name]) for name in sorted(params)]
+
+
+def _convert(cell: dict[str, Any]) -> Layer:
+    gates = "ifgo" if "if" in cell else "rzn"
+
     def kernels(side: str) -> np.ndarray:
         return np.concatenate([cell[side + gate]["kernel"] for gate in gates], axis=1).T
 

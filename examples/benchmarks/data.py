@@ -37,7 +37,8 @@ def random_like(tree: Any, *, seed: int = 0) -> Any:
     def fill(path: Any, leaf: Any) -> np.ndarray:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
         if name.endswith(("scale", "var")):
-            # A gate ends a residual branch. Wide open, gates make a deep network chaotic.
+            # Norms that gate a residual branch or a memory start nearly shut: wide open, they
+            # make a deep network chaotic, and then no two programs agree.
             return np.full(leaf.shape, 0.1 if "gate" in name else 1.0, leaf.dtype)
         is_matrix = leaf.ndim > 1 and not name.endswith("embedding")
         scale = math.prod(leaf.shape[:-1]) ** -0.5 if is_matrix else 0.02

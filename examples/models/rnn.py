@@ -1,5 +1,6 @@
 """Stacked recurrent layers, from flax's cells or a hand-written one."""
 
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -16,19 +17,26 @@ def lstm_update(memory: jax.Array, gates: jax.Array) -> LSTMState:
     return memory, nn.sigmoid(read)
 
 
+def orthogonal(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """flax's initializer for recurrent weights, whose QR decomposition needs float32."""
+    return nn.initializers.orthogonal()(key, shape, jnp.float32).astype(dtype)
+
+
 class LayerNormLSTMCell(nn.RNNCellBase):
     """An LSTM with layer norm on its gates and on its memory: a cell that cuDNN doesn't have."""
 
     features: int
     param_dtype: Any = jnp.float32
+    recurrent_kernel_init: Any = orthogonal
 
     @nn.compact
     def __call__(self, state: LSTMState, x: jax.Array) -> tuple[LSTMState, jax.Array]:
         memory, hidden = state
         dtype = self.param_dtype
-        gates = nn.Dense(4 * self.features, use_bias=False, param_dtype=dtype)(x)
-        gates += nn.Dense(4 * self.features, use_bias=False, param_dtype=dtype)(hidden)
-        memory, read = lstm_update(memory, nn.LayerNorm(param_dtype=dtype)(gates))
+        dense = partial(nn.Dense, 4 * self.features, use_bias=False, param_dtype=dtype)
+        gates = dense()(x) + dense(kernel_init=self.recurrent_kernel_init)(hidden)
+        gates = nn.LayerNorm(param_dtype=dtype, name="gate_norm")(gates)
+        memory, read = lstm_update(memory, gates)
         hidden = read * jnp.tanh(nn.LayerNorm(param_dtype=dtype)(memory))
         return (memory, hidden), hidden
 
@@ -53,7 +61,12 @@ class StackedRNN(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         for layer in range(self.layers):
-            cell = self.cell(self.width, param_dtype=self.param_dtype, name=f"layer_{layer}")
+            cell = self.cell(
+                self.width,
+                param_dtype=self.param_dtype,
+                recurrent_kernel_init=orthogonal,
+                name=f"layer_{layer}",
+            )
             x = nn.RNN(cell, time_major=True)(x)
         return x
 
