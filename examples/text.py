@@ -4,6 +4,7 @@ import codecs
 import os
 import pathlib
 import unicodedata
+import warnings
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 
@@ -30,7 +31,7 @@ def load_text(path: str | os.PathLike[str] | None = None, encoding: str | None =
 
     Args:
         path: A text file. The default is the text of Python's `help()` topics.
-        encoding: The file's encoding. The default is to detect it.
+        encoding: The file's encoding. By default it is detected, with a warning for a guess.
 
     Raises:
         TextError: If the file is missing, empty, or not text in that encoding.
@@ -41,9 +42,14 @@ def load_text(path: str | os.PathLike[str] | None = None, encoding: str | None =
         data = pathlib.Path(path).read_bytes()
     except OSError as error:
         raise TextError(f"cannot read {path}: {error.strerror}") from None
-    encoding = encoding or detect_encoding(data)
+    encoding = encoding or _evident_encoding(data)
     if encoding is None:
-        raise TextError(f"{path} doesn't look like text; if it is, name its encoding")
+        encoding = _likeliest_encoding(data)
+        if encoding is None:
+            raise TextError(f"{path} doesn't look like text; if it is, name its encoding")
+        warnings.warn(
+            f"guessing that {path} is in {encoding}; if not, name its encoding", stacklevel=2
+        )
     try:
         text = data.decode(encoding)
     except (LookupError, UnicodeError) as error:
@@ -54,21 +60,26 @@ def load_text(path: str | os.PathLike[str] | None = None, encoding: str | None =
     return unicodedata.normalize("NFC", "\n".join(text.splitlines()) + "\n")
 
 
-def detect_encoding(data: bytes) -> str | None:
-    """Trust a byte order mark, then valid UTF-8, then statistics. `None` for binary data."""
+def _evident_encoding(data: bytes) -> str | None:
+    """The one that a byte order mark names, or UTF-8 if the data is valid in it."""
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if data.startswith(mark):
             return encoding
     # UTF-16 without a mark can be valid UTF-8, but is full of zeros.
     if b"\0" not in data and data.decode("utf-8", "ignore").encode() == data:
         return "utf-8"
+    return None
+
+
+def _likeliest_encoding(data: bytes) -> str | None:
+    """A statistical guess, or `None` for binary data."""
     matches = charset_normalizer.from_bytes(data)
     best = matches.best()
     if best is None or "\0" in str(best):
         return None
     # Latin code pages differ in a few letters and score alike, so a tie goes to the commonest.
     for match in matches:
-        if _WINDOWS_WESTERN in match.could_be_from_charset and not best < match:
+        if _WINDOWS_WESTERN in match.could_be_from_charset and match.chaos <= best.chaos:
             return _WINDOWS_WESTERN
     return best.encoding
 

@@ -27,6 +27,7 @@ def test_the_default_text_is_pythons_documentation():
     assert "assert" in text
 
 
+@pytest.mark.filterwarnings("ignore:guessing")
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
@@ -36,8 +37,9 @@ def test_line_ends_and_encodings_make_no_difference(load, encoding, line_end):
 
 
 @pytest.mark.parametrize(("text", "encoding"), [(RUSSIAN, "cp1251"), (JAPANESE, "shift_jis")])
-def test_detects_other_scripts(load, text, encoding):
-    assert load(text.encode(encoding)) == text
+def test_detects_other_scripts_and_says_that_it_guessed(load, text, encoding):
+    with pytest.warns(UserWarning, match="guessing that .*corpus.txt is in"):
+        assert load(text.encode(encoding)) == text
 
 
 def test_a_named_encoding_wins(load):

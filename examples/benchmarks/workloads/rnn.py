@@ -48,8 +48,8 @@ def cases(tiny: bool) -> Iterator[Case]:
 def rnn_case(name: str, cell: Any, size: Size, *, with_peers: bool) -> Case:
     """One cell at one size, beside cuDNN if `with_peers`."""
     # A GPU's float32 matmul keeps ten bits. In bfloat16 the baseline is the inaccurate one: it
-    # adds each step's weight gradient to a bfloat16 sum, and ends about 20% off.
-    tolerance = 0.02 if size.dtype == jnp.float32 else 0.35
+    # adds each step's weight gradient to a bfloat16 sum.
+    tolerance = 0.02 if size.dtype == jnp.float32 else 0.15
     return Case(name, partial(_contenders, cell, size, with_peers), tolerance)
 
 
