@@ -25,7 +25,7 @@ def is_shared(shape: tuple[int, ...], dtype: Any) -> bool:
 def row_lengths(lengths: Lengths, init: Any, xs: Any, ys: Any, steps: int) -> jax.Array:
     """Return `lengths` as int32, after checking that the loop's arrays have one row for each."""
     batched = [x.shape for x in jax.tree.leaves(xs) if not is_shared(x.shape[1:], x.dtype)]
-    shape = batched[0] if batched else (steps, np.size(lengths))
+    shape = batched[0] if batched else (steps, jnp.asarray(lengths).size)
     resolved = resolve_lengths(lengths, shape, suggest_axis=False)
     rows = len(resolved)
     for path, x in jax.tree.leaves_with_path(xs):
