@@ -77,9 +77,9 @@ def _likeliest_encoding(data: bytes) -> str | None:
     best = matches.best()
     if best is None or "\0" in str(best):
         return None
-    # Latin code pages differ in a few letters and score alike, so a tie goes to the commonest.
+    # Latin code pages differ in a few letters. If they fit a language alike, take the commonest.
     for match in matches:
-        if _WINDOWS_WESTERN in match.could_be_from_charset and match.chaos <= best.chaos:
+        if _WINDOWS_WESTERN in match.could_be_from_charset and match.coherence >= best.coherence:
             return _WINDOWS_WESTERN
     return best.encoding
 

@@ -89,7 +89,8 @@ def generate(state: TrainState, prompt: np.ndarray, count: int) -> np.ndarray:
             token = jax.random.categorical(key, logits / TEMPERATURE)
             return jnp.append(window[1:], token), token
 
-        return jax.lax.scan(extend, prompt, jax.random.split(jax.random.key(0), count))[1]
+        keys = jax.random.split(jax.random.key(0), count)
+        return jax.lax.scan(extend, jnp.asarray(prompt), keys)[1]
 
     return np.asarray(sample(state.params))
 

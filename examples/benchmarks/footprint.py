@@ -4,12 +4,7 @@ from typing import Any
 
 import jax
 
-try:
-    from jaxopt_fuse._report.hlo import count_kernels
-except ImportError:
-
-    def count_kernels(compiled: Any) -> int:
-        return compiled.as_text().count(" fusion(")
+from jaxopt_fuse._report.hlo import count_kernels
 
 
 def footprint(compiled: jax.stages.Compiled) -> dict[str, int]:

@@ -51,7 +51,7 @@ def format_case(record: dict[str, Any]) -> str:
         return f"{title}  {_remark(record)}"
     if "floor_us" in record:
         title += f"  (memory floor {record['floor_us']:.1f} us)"
-    rows = record["contenders"]
+    rows: list[dict[str, Any]] = record["contenders"]
     columns = [["", *(row["name"] for row in rows)]]
     for heading, key, show in _COLUMNS:
         cells = ["" if row.get(key) is None else show(row[key]) for row in rows]

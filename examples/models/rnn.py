@@ -59,7 +59,7 @@ class StackedRNN(nn.Module):
     param_dtype: Any = jnp.float32
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Any) -> jax.Array:
         for layer in range(self.layers):
             cell = self.cell(
                 self.width,

@@ -8,6 +8,7 @@ from examples.text import Alphabet, TextError, load_text
 
 FRENCH = "Le café était déjà fermé à l'hôtel.\n\n« Où êtes-vous ? » Ça coûte 5 €.\n"
 RUSSIAN = "Вчера вечером мы долго гуляли по старому городу и говорили про книги.\n" * 3
+CZECH = "Včera večer jsme se procházeli starým městem a mluvili o knihách, které přečteme.\n"
 JAPANESE = "昨日の夜、私たちは古い町を歩きながら、本について長い間話しました。\n" * 3
 
 
@@ -36,7 +37,9 @@ def test_line_ends_and_encodings_make_no_difference(load, encoding, line_end):
     assert load(FRENCH.replace("\n", line_end).encode(encoding)) == FRENCH
 
 
-@pytest.mark.parametrize(("text", "encoding"), [(RUSSIAN, "cp1251"), (JAPANESE, "shift_jis")])
+@pytest.mark.parametrize(
+    ("text", "encoding"), [(CZECH, "cp1250"), (RUSSIAN, "cp1251"), (JAPANESE, "shift_jis")]
+)
 def test_detects_other_scripts_and_says_that_it_guessed(load, text, encoding):
     with pytest.warns(UserWarning, match="guessing that .*corpus.txt is in"):
         assert load(text.encode(encoding)) == text

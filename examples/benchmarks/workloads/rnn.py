@@ -60,7 +60,8 @@ def _contenders(cell: Any, size: Size, with_peers: bool) -> list[Contender | Pee
     params = data.random_variables(model, inputs)["params"]
 
     def objective(params: Any, inputs: jax.Array, cotangent: jax.Array) -> jax.Array:
-        return jnp.sum(model.apply({"params": params}, inputs) * cotangent)
+        outputs: Any = model.apply({"params": params}, inputs)
+        return jnp.sum(outputs * cotangent)
 
     def result(grads: Any) -> dict[str, Any]:
         return {"weights": grads[0], "inputs": grads[1]}
