@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,8 +16,8 @@ from jaxopt_fuse._passes.budget.plan import (
     Plan,
     check_budget,
     choose_plan,
-    divisors,
     least_bytes,
+    longest_block,
     unmet_budget,
 )
 from jaxopt_fuse._sequence.lengths import Lengths
@@ -229,8 +228,8 @@ def _plan(step: Callable[..., Any], options: _Options, init: Any, xs: Any, has_r
 
 def _skippable_block(steps: int) -> int:
     """Balance the work wasted in the last block run against the cost of skipping the others."""
-    root = math.isqrt(steps)
-    return max((n for n in divisors(steps) if root / 2 < n <= 2 * root), default=root)
+    longest = longest_block(steps)
+    return next((n for n in range(longest, longest // 3, -1) if steps % n == 0), longest)
 
 
 def _as_dtype_of(value: Any, like: jax.ShapeDtypeStruct) -> jax.Array:

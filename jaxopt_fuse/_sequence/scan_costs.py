@@ -26,10 +26,11 @@ def scan_costs(step: Callable[..., Any], init: Any, xs: Any, length: int) -> Cos
         residuals = working = 2 * working_bytes(traced.jaxpr) + count_bytes(carry)
     return loop_costs(
         length,
-        residuals=residuals + inputs,
+        residuals=residuals,
         carry=count_bytes(carry),
         gradients=count_bytes(filter(_is_inexact, [*consts, *carry])),
-        outputs=2 * outputs,  # the stacked outputs and their gradient
+        slices=2 * (inputs + outputs),  # each comes with its gradient
+        stacked=2 * outputs,
         working=working,
     )
 

@@ -23,53 +23,69 @@ def scan_blocks(
 ) -> tuple[Any, Any]:
     """Thread `carry` through `block` for each `span` steps of `xs`, and concatenate its outputs.
 
-    Block `i` starts at step `i * span` in either direction, so only the last can be short. With
-    `checkpoint`, differentiation keeps nothing of a block but its first carry.
+    Block `i` starts at step `i * span` in either direction, so only the last can be short. An
+    output leads with the block's steps, or with 1. With `checkpoint`, differentiation keeps
+    nothing of a block but its first carry.
     """
     count, rest = divmod(length, span)
     values = lax.stop_gradient(xs) if rest else xs
 
-    def run_one(carry: Any, index: Any, part: Any, size: int, in_loop: bool) -> tuple[Any, Any]:
+    def alone(carry: Any, index: int, size: int) -> tuple[Any, Any]:
         def run(carry: Any, part: Any) -> tuple[Any, Any]:
-            if rest and in_loop:
-                part = jax.tree.map(lambda x, p: _read_in_place(x, index * span, p), values, part)
             return block(carry, part, index, size)
 
-        # Inside a loop XLA cannot merge a recomputation with the original, so it needs no barrier.
-        return (jax.checkpoint(run, prevent_cse=not in_loop) if checkpoint else run)(carry, part)
+        return (jax.checkpoint(run) if checkpoint else run)(carry, _steps(xs, index * span, size))
 
-    def run_full(carry: Any) -> tuple[Any, Any]:
-        head = _steps(xs, 0, count * span)
-        if count == 1:
-            return run_one(carry, 0, head, span, in_loop=False)
-        parts = jax.tree.map(lambda x: x.reshape(count, span, *x.shape[1:]), head)
-        carry, ys = lax.scan(
-            lambda carry, item: run_one(carry, *item, span, in_loop=True),
-            carry,
-            (jnp.arange(count, dtype=jnp.int32), parts),
-            reverse=reverse,
-        )
+    def in_loop(carry: Any, item: tuple[jax.Array, Any]) -> tuple[Any, Any]:
+        index, part = item
+        if rest:
+            part = jax.tree.map(lambda x, p: _read_in_place(x, index * span, p), values, part)
+        return block(carry, part, index, span)
+
+    if length <= span:
+        return alone(carry, 0, length)
+    if checkpoint:  # XLA cannot merge one loop's work with another's, so this needs no barrier
+        in_loop = jax.checkpoint(in_loop, prevent_cse=count == 1)
+    parts = jax.tree.map(lambda x: x.reshape(count, span, *x.shape[1:]), _steps(xs, 0, length - rest))
+    items = jnp.arange(count, dtype=jnp.int32), parts
+    if not rest:
+        carry, ys = lax.scan(in_loop, carry, items, reverse=reverse)
         return carry, jax.tree.map(lambda y: lax.collapse(y, 0, 2), ys)
 
-    def run_rest(carry: Any) -> tuple[Any, Any]:
-        return run_one(carry, count, _steps(xs, count * span, length), rest, in_loop=False)
+    # Concatenating the short block's outputs would copy all others, so all write into one array.
+    _, shapes = jax.eval_shape(lambda: in_loop(carry, jax.tree.map(lambda x: x[0], items)))
+    ys = jax.tree.map(lambda y: _room_for(y, count * len(y) + min(len(y), rest)), shapes)
 
-    if not (count and rest):
-        return run_full(carry) if count else run_rest(carry)
-    if reverse:
-        carry, last = run_rest(carry)
-        carry, first = run_full(carry)
-    else:
-        carry, first = run_full(carry)
-        carry, last = run_rest(carry)
-    return carry, jax.tree.map(lambda *ys: lax.concatenate(ys, 0), first, last)
+    def store(ys: Any, index: Any, new: Any) -> Any:
+        return jax.tree.map(lambda y, n, full: _write(y, n, index * len(full)), ys, new, shapes)
+
+    def step(state: tuple[Any, Any], item: tuple[jax.Array, Any]) -> tuple[Any, None]:
+        carry, new = in_loop(state[0], item)
+        return (carry, store(state[1], item[0], new)), None
+
+    def last_block(carry: Any, ys: Any) -> tuple[Any, Any]:
+        carry, new = alone(carry, count, rest)
+        return carry, store(ys, count, new)
+
+    state = last_block(carry, ys) if reverse else (carry, ys)
+    state, _ = lax.scan(step, state, items, reverse=reverse)
+    return state if reverse else last_block(*state)
 
 
-def _steps(xs: Any, start: int, stop: int) -> Any:
+def _steps(xs: Any, start: int, size: int) -> Any:
     def take(x: jax.Array) -> jax.Array:
-        return x if stop - start == len(x) else lax.slice_in_dim(x, start, stop)
+        return x if size == len(x) else lax.slice_in_dim(x, start, start + size)
 
     return jax.tree.map(take, xs)
+
+
+def _room_for(like: Any, rows: int) -> jax.Array:
+    """Return zeros with the type and sharding of `like`, but `rows` long."""
+    return lax.broadcast(jnp.zeros_like(like)[0], (rows,))
+
+
+def _write(whole: jax.Array, part: jax.Array, start: Any) -> jax.Array:
+    return lax.dynamic_update_slice_in_dim(whole, part, start, 0, allow_negative_indices=False)
 
 
 def _read_in_place(whole: jax.Array, start: jax.Array, part: jax.Array) -> jax.Array:

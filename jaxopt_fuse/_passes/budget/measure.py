@@ -34,20 +34,33 @@ def working_bytes(jaxpr: Any) -> int:
 
 
 def loop_costs(
-    length: int, *, residuals: int, carry: int, gradients: int, outputs: int, working: int
+    length: int,
+    *,
+    residuals: int,
+    carry: int,
+    gradients: int,
+    slices: int,
+    stacked: int,
+    working: int,
 ) -> Costs:
-    """Turn the sizes of a loop's parts into the costs that the planner weighs.
+    """Turn the sizes of a loop's parts, in bytes, into the costs that the planner weighs.
 
-    `residuals`, `outputs` and `working` are per step. `gradients` is what the backward pass
-    carries: the gradient of the carry and the sums for the weights.
+    Args:
+        length: The number of steps.
+        residuals: What one step keeps for the backward pass.
+        carry: The forward carry.
+        gradients: The backward carry: the gradient of the carry, and the sums for the weights.
+        slices: What one step reads from and writes to other stacked arrays, in either pass.
+        stacked: The part of `slices` that is temporary memory for all steps at once.
+        working: All that one step computes.
     """
     return Costs(
         length=length,
         residuals=_HEADROOM * residuals,
         carry=carry,
-        outputs=outputs,
+        slices=slices,
         level=2 * (carry + gradients) + _BOOKKEEPING,
-        fixed=length * outputs + working + carry + gradients + _BOOKKEEPING,
+        fixed=length * stacked + working + carry + gradients + _BOOKKEEPING,
     )
 
 

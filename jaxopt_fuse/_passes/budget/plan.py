@@ -19,6 +19,8 @@ Plan: TypeAlias = tuple[int, ...]
 _MAX_DEPTH = 5
 # Longer blocks run faster, so a plan may take this much more memory than the leanest.
 _SLACK = 1.25
+# A short last block doubles the program, which is worth it only for much longer blocks.
+_EVEN_BONUS = 3
 
 
 def check_budget(memory_budget: object) -> Budget:
@@ -47,25 +49,25 @@ class Costs:
     length: int
     residuals: int  # what one step keeps for the backward pass
     carry: int  # one checkpoint
-    outputs: int  # what one step adds to the loop's results; a short last block copies them
+    slices: int  # one step's inputs and outputs, of which each block has a copy
     level: int  # the carries and gradient accumulators of one level of blocks
     fixed: int  # held whatever the plan
 
     def total(self, plan: Plan) -> int:
         """Return the temporary memory of the loop under `plan`."""
-        return self.fixed + self.planned(plan, self.length)
+        return self.fixed + self._planned(plan, self.length)
 
-    def planned(self, plan: Plan, length: int) -> int:
+    def _planned(self, plan: Plan, length: int) -> int:
         """Return the part of the memory of `length` steps that depends on `plan`."""
         if not plan:
             return length * self.residuals
         span, inner = plan[0], plan[1:]
         count, rest = divmod(length, span)
         if not count:
-            return self.planned(inner, length)
-        held = count * self.carry + self.level + span * self.outputs + self.planned(inner, span)
+            return self._planned(inner, length)
+        held = count * self.carry + self.level + span * self.slices + self._planned(inner, span)
         if rest:  # XLA may give the last block buffers of its own
-            held += self.carry + self.level + length * self.outputs + self.planned(inner, rest)
+            held += self.carry + self.level + rest * self.slices + self._planned(inner, rest)
         return held
 
 
@@ -95,20 +97,19 @@ def unmet_budget(budget: Budget, least: int, subject: str) -> str:
     )
 
 
-def divisors(number: int) -> list[int]:
-    """Return the divisors of `number` in rising order."""
-    low = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
-    return sorted({*low, *(number // factor for factor in low)})
+def longest_block(length: int) -> int:
+    """Return the size past which an innermost block's overhead is too small to matter."""
+    return max(1, min(2 * math.isqrt(length), length // 2))
 
 
 def _fastest_lean(costs: Costs, plans: list[Plan]) -> Plan:
-    """Among the plans close to the leanest, prefer equal blocks, and then long ones."""
-    held = {plan: costs.planned(plan, costs.length) for plan in plans}
+    """Among the plans close to the leanest, prefer long blocks, and ones that leave no rest."""
+    held = {plan: costs.total(plan) for plan in plans}
     limit = _SLACK * min(held.values())
 
-    def merit(plan: Plan) -> tuple[bool, Plan, int]:
+    def merit(plan: Plan) -> tuple[int, int]:
         is_even = all(costs.length % span == 0 for span in plan)
-        return is_even, plan[-1:], -held[plan]
+        return min(plan, default=0) * (_EVEN_BONUS if is_even else 1), -held[plan]
 
     return max((plan for plan in plans if held[plan] <= limit), key=merit)
 
@@ -130,9 +131,9 @@ def _plans(length: int, depth: int) -> Iterator[Plan]:
 
 
 def _block_sizes(length: int) -> list[int]:
-    """Return the divisors of `length` and a ladder of sizes a few percent apart."""
-    sizes, size = {1, *divisors(length)}, 1
-    while size < length:
+    """Return a ladder of sizes a few percent apart, with the divisors of `length` among them."""
+    sizes, size, largest = set(), 1, longest_block(length)
+    while size <= largest:
         sizes.add(size)
         size += 1 + size // 32
-    return sorted(sizes)
+    return sorted(sizes.union(size for size in range(1, largest + 1) if length % size == 0))
