@@ -31,7 +31,9 @@ def _shares(loops: list[Loop], budget: int) -> dict[Loop, int]:
     least = {loop: most[loop] if loop.obstacle else least_bytes(loop.costs) for loop in loops}
     spare = budget - sum(least.values())
     if spare < 0:
-        subject = "this function's scan" if len(loops) == 1 else f"these {len(loops)} scans together"
+        subject = (
+            "this function's scan" if len(loops) == 1 else f"these {len(loops)} scans together"
+        )
         notes = [f" One keeps every step, as {loop.obstacle}." for loop in loops if loop.obstacle]
         raise UserError(unmet_budget(budget, budget - spare, subject) + "".join(notes[:1]))
     wanted = max(1, sum(most.values()) - sum(least.values()))

@@ -46,7 +46,9 @@ def scan_blocks(
         return alone(carry, 0, length)
     if checkpoint:  # XLA cannot merge one loop's work with another's, so this needs no barrier
         in_loop = jax.checkpoint(in_loop, prevent_cse=count == 1)
-    parts = jax.tree.map(lambda x: x.reshape(count, span, *x.shape[1:]), _steps(xs, 0, length - rest))
+    parts = jax.tree.map(
+        lambda x: x.reshape(count, span, *x.shape[1:]), _steps(xs, 0, length - rest)
+    )
     items = jnp.arange(count, dtype=jnp.int32), parts
     if not rest:
         carry, ys = lax.scan(in_loop, carry, items, reverse=reverse)

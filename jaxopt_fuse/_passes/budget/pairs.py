@@ -10,13 +10,17 @@ from jaxopt_fuse._passes.budget.measure import count_bytes, loop_costs, working_
 from jaxopt_fuse._passes.budget.plan import Costs
 
 # Running one of these again in its place gives the same result, if all in its bodies do.
-_REPEATABLE = PURE | CALLS | frozenset(
-    """
+_REPEATABLE = (
+    PURE
+    | CALLS
+    | frozenset(
+        """
     all_gather axis_index cholesky cond cumlogsumexp custom_linear_solve fft lu name
     optimization_barrier platform_index pmax pmin ppermute psum psum_invariant reduce_window_max
     reduce_window_min reduce_window_sum reshard scan scatter scatter-add scatter_add
     sharding_constraint sort top_k triangular_solve while
     """.split()  # noqa: SIM905
+    )
 )
 
 
@@ -68,7 +72,9 @@ def _is_residual(graph: Graph, y: Value, forward: Scan, backwards: dict[Node, Sc
         return scan.reverse != forward.reverse and y not in (*consts, *init)
 
     readers = graph.users(y)
-    return y not in graph.returned and all(n in backwards and unwinds(backwards[n]) for n in readers)
+    return y not in graph.returned and all(
+        n in backwards and unwinds(backwards[n]) for n in readers
+    )
 
 
 def _obstacle(forward: Scan, backwards: list[Scan]) -> str | None:
