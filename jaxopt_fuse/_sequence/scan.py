@@ -115,6 +115,7 @@ class _Options:
     unroll: int | bool | None
     budget: Budget
     is_pure: bool
+    is_flipped: bool = False
 
 
 def _compiled_scan(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -150,7 +151,8 @@ def _scan_flipped(
     def flip(tree: Any) -> Any:
         return jax.tree.map(lambda x: sequence_reverse(x, lengths), tree)
 
-    carry, ys = _scan(f, dataclasses.replace(options, reverse=False), init, flip(xs), lengths)
+    forward = dataclasses.replace(options, reverse=False, is_flipped=True)
+    carry, ys = _scan(f, forward, init, flip(xs), lengths)
     return carry, flip(ys)
 
 
@@ -217,7 +219,9 @@ class _Loop:
 def _plan(step: Callable[..., Any], options: _Options, init: Any, xs: Any, has_rows: bool) -> Plan:
     if options.budget is None:
         return (_skippable_block(options.steps),)
-    costs = scan_costs(step, init, xs, options.steps)
+    costs = scan_costs(step, init, xs, options.steps, is_flipped=options.is_flipped)
+    if options.budget == "sqrt":  # with no bound to keep, don't plan for a copy that may not occur
+        costs = dataclasses.replace(costs, uneven=0)
     min_depth = int(has_rows)  # only blocks can be skipped
     plan = choose_plan(costs, options.budget, min_depth=min_depth)
     if plan is None:

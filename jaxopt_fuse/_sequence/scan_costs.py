@@ -1,5 +1,6 @@
 """Find what reverse mode would keep of a `scan` that has not been differentiated yet."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,13 @@ from jaxopt_fuse._passes.budget.measure import count_bytes, loop_costs, working_
 from jaxopt_fuse._passes.budget.plan import Costs
 
 
-def scan_costs(step: Callable[..., Any], init: Any, xs: Any, length: int) -> Costs:
-    """Return the costs of the loop, supposing that every float it reads gets a gradient."""
+def scan_costs(
+    step: Callable[..., Any], init: Any, xs: Any, length: int, *, is_flipped: bool
+) -> Costs:
+    """Return the costs of the loop, supposing that every float it reads gets a gradient.
+
+    `is_flipped` says that its inputs and outputs are reversed copies of the caller's.
+    """
     x = jax.eval_shape(lambda: jax.tree.map(lambda leaf: leaf[0], xs))
     traced = jax.make_jaxpr(step)(init, x)
     carry = traced.in_avals[: len(jax.tree.leaves(init))]
@@ -24,15 +30,18 @@ def scan_costs(step: Callable[..., Any], init: Any, xs: Any, length: int) -> Cos
     except (NotImplementedError, TypeError, ValueError):
         # Some input has no reverse-mode derivative, which is fine if the caller asks for none.
         residuals = working = 2 * working_bytes(traced.jaxpr) + count_bytes(carry)
-    return loop_costs(
+    slices = 2 * (inputs + outputs)  # each comes with its gradient
+    costs = loop_costs(
         length,
         residuals=residuals,
         carry=count_bytes(carry),
         gradients=count_bytes(filter(_is_inexact, [*consts, *carry])),
-        slices=2 * (inputs + outputs),  # each comes with its gradient
-        stacked=2 * outputs,
+        slices=slices,
+        stacked=2 * outputs + (slices if is_flipped else 0),
         working=working,
     )
+    # The gradient of `xs` is put together from those of the full blocks and the short one.
+    return dataclasses.replace(costs, uneven=count_bytes(filter(_is_inexact, jax.tree.leaves(x))))
 
 
 def _reverse_mode_bytes(traced: Any, num_carry: int) -> tuple[int, int]:

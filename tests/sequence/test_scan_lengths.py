@@ -215,11 +215,11 @@ def test_a_sharded_batch_stays_sharded_and_needs_no_collective_per_step(axis_typ
     lengths = np.array([7, 0, 5, 1])
     xs = padded(7, lengths)
 
-    def run(init, xs, lengths):
-        results, pullback = jax.vjp(lambda *a: jf.scan(tanh_cell(W), *a, lengths=lengths), init, xs)
+    def run(init, xs, lengths, scan=jf.scan):
+        results, pullback = jax.vjp(lambda *a: scan(tanh_cell(W), *a, lengths=lengths), init, xs)
         return results, pullback(results)
 
-    expected = jax.jit(run)(H0, xs, lengths)
+    expected = jax.jit(lambda *args: run(*args, lengths, row_by_row))(H0, xs)
     shardings = [NamedSharding(mesh, spec) for spec in (P("data"), P(None, "data"), P("data"))]
     with jax.set_mesh(mesh):
         args = jax.device_put([H0, xs, lengths], shardings)

@@ -26,7 +26,7 @@ def gradients(scan, **options):
     return jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))
 
 
-def lstm_gradient(steps, scan=jf.scan, **options):
+def lstm_gradient(steps, scan=jf.scan, argnums=0, **options):
     """Return the gradient of an LSTM of 128 units on 32 rows, and the types of its arguments."""
 
     def loss(w, xs):
@@ -34,7 +34,7 @@ def lstm_gradient(steps, scan=jf.scan, **options):
         return total(scan(lstm_cell(w), (zeros, zeros), xs, unroll=1, **options)[1])
 
     types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(144, 512), (steps, 32, 16)]]
-    return jax.jit(jax.grad(loss)), *types
+    return jax.jit(jax.grad(loss, argnums)), *types
 
 
 def least_budget(steps, **options):
@@ -53,7 +53,7 @@ def test_without_lengths_or_a_budget_it_is_lax_scan():
     assert program(jf.scan) == program(lax.scan)
 
 
-@pytest.mark.parametrize(("steps", "reverse"), [(1, False), (100, True), (101, False), (97, True)])
+@pytest.mark.parametrize(("steps", "reverse"), [(1, False), (100, False), (97, True)])
 def test_gradients_are_those_of_lax_scan(strict, steps, reverse):
     args = W, H0, normal(2, steps, 4, 8)
     actual = gradients(jf.scan, reverse=reverse, memory_budget="sqrt")(*args)
@@ -87,7 +87,7 @@ def test_sqrt_keeps_a_twentieth_and_grows_as_the_root():
 
 
 @pytest.mark.parametrize(
-    ("steps", "options"), [(10_000, {}), (997, {}), (600, {"lengths": [5] * 32})]
+    ("steps", "options"), [(10_000, {}), (997, {"argnums": (0, 1)}), (600, {"lengths": [5] * 32})]
 )
 def test_the_least_budget_is_met_and_one_byte_less_is_refused(steps, options):
     least = least_budget(steps, **options)

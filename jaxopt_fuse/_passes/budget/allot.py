@@ -43,6 +43,6 @@ def _shares(loops: list[Loop], budget: int) -> dict[Loop, int]:
 def _describe(loop: Loop, plan: Plan) -> str:
     steps, residuals = loop.forward.length, sum(value.nbytes for value in loop.residuals)
     return (
-        f"cut a scan of {steps} steps into blocks of {', then '.join(map(str, plan))}: its backward "
-        f"pass holds {residuals * plan[-1] // steps:,} bytes of residuals instead of {residuals:,}"
+        f"cut a scan of {steps} steps into blocks of {', then '.join(map(str, plan))}: it keeps "
+        f"{residuals * plan[-1] // steps:,} bytes of residuals at a time instead of {residuals:,}"
     )

@@ -28,7 +28,6 @@ def scan_blocks(
     nothing of a block but its first carry.
     """
     count, rest = divmod(length, span)
-    values = lax.stop_gradient(xs) if rest else xs
 
     def alone(carry: Any, index: int, size: int) -> tuple[Any, Any]:
         def run(carry: Any, part: Any) -> tuple[Any, Any]:
@@ -39,7 +38,7 @@ def scan_blocks(
     def in_loop(carry: Any, item: tuple[jax.Array, Any]) -> tuple[Any, Any]:
         index, part = item
         if rest:
-            part = jax.tree.map(lambda x, p: _read_in_place(x, index * span, p), values, part)
+            part = jax.tree.map(lambda x, p: _read_in_place(x, index * span, p), xs, part)
         return block(carry, part, index, span)
 
     if length <= span:
@@ -94,7 +93,8 @@ def _read_in_place(whole: jax.Array, start: jax.Array, part: jax.Array) -> jax.A
     """Return `part`, which starts at `whole[start]`, with its value read from `whole`.
 
     Cutting the short block off `xs` would copy the rest, while indexing alone would add a gradient
-    of full length for every block. So values come by index and only derivatives by the cut.
+    of full length for every block. So values come by index and derivatives by the cut. Both
+    routes stay differentiable, because JAX drops a custom rule in some higher derivatives.
     """
     value = lax.dynamic_slice_in_dim(whole, start, len(part), allow_negative_indices=False)
     return _with_derivative_of(value, part) if jnp.issubdtype(part.dtype, jnp.inexact) else value

@@ -42,7 +42,7 @@ def _cut_backward(
     operands, groups = jax.tree.flatten((forward_consts, consts, init, checkpoints, stacked))
 
     def unwind(*arrays: Any) -> Any:
-        forward_arrays, backward_arrays, carry, saved, parts = groups.unflatten(arrays)
+        forward_arrays, backward_arrays, carry, saved, parts = jax.tree.unflatten(groups, arrays)
         unwinder = _Unwinder(
             loop.forward, forward_arrays, backward, backward_arrays, residuals, stacked
         )

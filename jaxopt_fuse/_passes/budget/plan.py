@@ -52,6 +52,7 @@ class Costs:
     slices: int  # one step's inputs and outputs, of which each block has a copy
     level: int  # the carries and gradient accumulators of one level of blocks
     fixed: int  # held whatever the plan
+    uneven: int = 0  # for each step, what is copied if the last block is short
 
     def total(self, plan: Plan) -> int:
         """Return the temporary memory of the loop under `plan`."""
@@ -68,6 +69,7 @@ class Costs:
         held = count * self.carry + self.level + span * self.slices + self._planned(inner, span)
         if rest:  # XLA may give the last block buffers of its own
             held += self.carry + self.level + rest * self.slices + self._planned(inner, rest)
+            held += length * self.uneven
         return held
 
 

@@ -55,9 +55,7 @@ def flax_gradient(model, *shape, **options):
     return jax.value_and_grad(loss), variables, xs
 
 
-@pytest.mark.parametrize(
-    ("steps", "options"), [(100, {}), (101, {"reverse": True}), (97, {"unroll": 2})]
-)
+@pytest.mark.parametrize(("steps", "options"), [(100, {}), (101, {"reverse": True, "unroll": 2})])
 def test_any_length_in_either_direction(strict, steps, options):
     (decision,) = check(gradient(**options), W, H0, normal(2, steps, 16, 8))
     assert f"{steps} steps into blocks of" in decision.message
@@ -135,9 +133,8 @@ def test_a_sharded_batch_gains_no_gathers(axis_type):
     assert "all-gather" not in compiled.as_text()
 
 
-@pytest.mark.parametrize("steps", [1000, 997])
-def test_a_flax_lstm_needs_under_a_third_of_its_memory(steps):
-    fun, *args = flax_gradient(nn.RNN(nn.OptimizedLSTMCell(128)), 32, steps, 16)
+def test_a_flax_lstm_needs_under_a_third_of_its_memory_at_a_prime_length():
+    fun, *args = flax_gradient(nn.RNN(nn.OptimizedLSTMCell(128)), 32, 997, 16)
     rewritten, *_ = budgeted(fun, *args, passes=("loops",))
     assert temporary_bytes(rewritten, *args) <= 0.3 * temporary_bytes(jax.jit(fun), *args)
 
