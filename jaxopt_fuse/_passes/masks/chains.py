@@ -10,7 +10,7 @@ import numpy as np
 from jaxopt_fuse._ir import Editor, Graph, Node, Value
 from jaxopt_fuse._passes.masks.host import HostValues
 from jaxopt_fuse._passes.masks.rolling import Column, Roller
-from jaxopt_fuse._passes.masks.steps import Stacked, Steps
+from jaxopt_fuse._passes.masks.steps import MASKING, Stacked, Steps
 from jaxopt_fuse._passes.masks.windows import (
     WRITES,
     Block,
@@ -22,8 +22,6 @@ from jaxopt_fuse._passes.masks.windows import (
     is_zeros,
 )
 from jaxopt_fuse._passes.record import Context
-
-_MASKING = frozenset({"select_n", "mul"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +58,7 @@ class _Rewriter:
 
     def stack(self, roller: Roller, node: Node, pieces: Column) -> None:
         steps, rolled = roller.steps, roller.roll(pieces)
-        if not isinstance(rolled, Stacked) or steps.rows is None or roller.ops.isdisjoint(_MASKING):
+        if not isinstance(rolled, Stacked) or steps.rows is None or roller.ops.isdisjoint(MASKING):
             raise Declined("the steps do not mask the slices of one array")
         axis, shape = _joined_axis(node), node.outputs[0].shape
         rolled = steps.reshape(rolled, shape[:axis] + shape[axis + 1 :])
@@ -80,10 +78,14 @@ class _Rewriter:
         for writes in zip(*([link.write for link in step] for step in links), strict=True):
             update = roller.roll(tuple(write.update for write in writes))
             slices = steps.combine(writes[0].combine, slices, update)
-        if not always and roller.ops.isdisjoint(_MASKING):
+        if not always and roller.ops.isdisjoint(MASKING):
             raise Declined("the steps do not mask")
-        adds_zeros = any(link.placed_by for link in links[-1])
-        steps.replace([result], [steps.put(array, block, slices, adds_zeros=adds_zeros)])
+        # Adding a padded slice adds zeros everywhere; XLA adds an updated one to its window only.
+        placed_by = {link.placed_by for link in links[-1]} - {None}
+        if placed_by - {"pad"}:
+            slices = Stacked(steps.plus_zero(slices.value), slices.dim)
+        updated = steps.put(array, block, slices)
+        steps.replace([result], [steps.plus_zero(updated) if "pad" in placed_by else updated])
         for read in reads:
             self.editor.replace(read.outputs, read.with_inputs((array, *read.inputs[1:])).outputs)
 
@@ -196,7 +198,7 @@ def _as_link(value: Value, host: HostValues, next_placed_by: str | None) -> _Lin
     if value.op == next_placed_by and (write := _placed(value, host)):  # the first term of a sum
         return _Link(value, write, value.op)
     write = as_write(value, host.one_step) if value.op in WRITES else None
-    return write and _Link(value, write)
+    return None if write is None else _Link(value, write)
 
 
 def _placed(value: Value, host: HostValues) -> Write | None:

@@ -32,7 +32,7 @@ def rewrite_fills(editor: Editor, host: HostValues, context: Context) -> None:
     """Replace each run of fills by one select."""
     seen: set[Node] = set()
     for node in reversed(editor.graph.nodes):
-        fill = None if node in seen else as_fill(node.outputs[0], host) if node.outputs else None
+        fill = as_fill(node.outputs[0], host) if node.op in WRITES and node not in seen else None
         if fill is None:
             continue
         result, scalar = node.outputs[0], fill[2]
@@ -53,7 +53,7 @@ def rewrite_fills(editor: Editor, host: HostValues, context: Context) -> None:
 def as_fill(value: Value, host: HostValues) -> tuple[Value, Window, Value] | None:
     """The array, window and scalar, if `value` is that array with the window set to the scalar."""
     write = as_write(value, host.one_step) if WRITES.get(value.op or "") == "set" else None
-    scalar = write and repeated_scalar(write.update)
+    scalar = None if write is None else repeated_scalar(write.update)
     if write is None or write.array is None or scalar is None:
         return None
     return write.array, write.window, scalar

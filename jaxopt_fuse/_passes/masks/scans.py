@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxopt_fuse._ir import Editor, Node, Scan, Value, bodies, literal
 from jaxopt_fuse._passes.masks.host import HostValues
-from jaxopt_fuse._passes.masks.steps import Lifted, Stacked, Steps, can_lift
+from jaxopt_fuse._passes.masks.steps import MASKING, Lifted, Stacked, Steps, can_lift
 from jaxopt_fuse._passes.masks.windows import (
     INDEXED_READS,
     WRITES,
@@ -38,16 +38,22 @@ def rewrite_loops(editor: Editor, host: HostValues, context: Context) -> None:
                 _Loop(editor, host, scan).replace()
                 context.applied(node, f"vectorised a masking loop of {scan.length} steps")
         except Declined as reason:
-            context.declined(node, f"kept a loop: {reason}")
+            # A loop that merely multiplies is more likely a recurrence than failed masking.
+            if not _ops(node).isdisjoint({"select_n", *WRITES}):
+                context.declined(node, f"kept a loop: {reason}")
 
 
 def _looks_like_masking(loop: Node) -> bool:
     """Whether `loop` writes slices, or does nothing heavier than select and multiply."""
-    nodes = [node for body in bodies(loop) for node in body.nodes]
-    ops = {node.op for node in nodes}
+    ops = _ops(loop)
     if not ops.isdisjoint(WRITES):
         return True
-    return loop.op == "scan" and bool(ops & {"select_n", "mul"}) and all(map(_is_light, nodes))
+    is_light = all(_is_light(node) for body in bodies(loop) for node in body.nodes)
+    return loop.op == "scan" and is_light and not ops.isdisjoint(MASKING)
+
+
+def _ops(loop: Node) -> set[str]:
+    return {node.op for body in bodies(loop) for node in body.nodes}
 
 
 def _is_light(node: Node) -> bool:
@@ -61,7 +67,6 @@ class _Buffer:
     carry: Value | None
     block: Block | None = None
     slices: Stacked | None = None
-    adds_zeros: bool = False
 
 
 class _Loop:
@@ -122,7 +127,7 @@ class _Loop:
         if not (isinstance(result, _Buffer) and result.carry is carry):
             raise Declined("a carry is replaced whole, not one slice at a time")
         assert result.block and result.slices
-        return self.steps.put(initial, result.block, result.slices, adds_zeros=result.adds_zeros)
+        return self.steps.put(initial, result.block, result.slices)
 
     def _interpret(self, node: Node) -> Lifted | _Buffer:
         if node.op in WRITES:
@@ -167,7 +172,8 @@ class _Loop:
         if term.carry is not None or term.block is None or term.slices is None:
             raise Declined(_CARRIES_STATE)
         old = self._slices(total, term.block, term.slices.value)
-        return _Buffer(total.carry, term.block, self.steps.combine("add", old, term.slices), True)
+        new = self.steps.plus_zero(self.steps.combine("add", old, term.slices).value)
+        return _Buffer(total.carry, term.block, Stacked(new, old.dim))
 
     def _slices(self, buffer: _Buffer, block: Block, like: Value) -> Stacked:
         """What each step finds in `block` of `buffer`."""

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_fuse._ir import Editor, Node, Value, bind, is_partitioned
-from jaxopt_fuse._passes.masks.windows import Block, Declined
+from jaxopt_fuse._passes.masks.windows import Block, Declined, is_zeros, unmoved
 
 # Each result is exact or rounded once, so it cannot depend on what it is fused with. All of these
 # fuse, which also keeps heavy steps out: those are serial on purpose, to bound memory.
@@ -27,6 +27,7 @@ _REARRANGING = frozenset(
     broadcast_in_dim concatenate iota pad reshape rev slice squeeze transpose
     """.split()  # noqa: SIM905
 )
+MASKING = frozenset({"select_n", "mul"})
 _SUMS = ("add", "add_any", "sub")
 
 
@@ -90,8 +91,8 @@ class Steps:
             raise Declined("a value of all the steps at once would be larger than the result")
         if _only_reshapes(node):
             return self.reshape(stacked[0], shape)
-        if node.op in _SUMS and any(x.op == "mul" and is_inexact(x) for x in node.inputs):
-            raise Declined("a step adds to a product, which a fused kernel may round differently")
+        if node.op in _SUMS:
+            _check_rounding(*values)
         dim = 0
         dims = [item.dim if isinstance(item, Stacked) else None for item in operands]
         if node.op in _ELEMENTWISE:
@@ -139,26 +140,31 @@ class Steps:
         else:
             update = self.call(lambda x: lax.reshape(x, old.shape), update)
         value = self.expand(update, old.shape, old.dim)
+        if how == "add" and not is_zeros(old.value):
+            _check_rounding(value)
         if how != "set":
             value = self.call({"add": lax.add, "mul": lax.mul}[how], old.value, value)
         return Stacked(value, old.dim)
 
-    def put(self, array: Value, block: Block, slices: Stacked, *, adds_zeros: bool) -> Value:
-        """`array` with each step's slice replaced; `slices` are shaped as `take` gives them.
-
-        A backward step adds a whole array that is zero outside its slice, and so turns every -0.0
-        into 0.0. `adds_zeros` does the same, by a select, since XLA would drop an addition of 0.
-        """
+    def put(self, array: Value, block: Block, slices: Stacked) -> Value:
+        """`array` with each step's slice replaced; `slices` are shaped as `take` gives them."""
 
         def update(whole: jax.Array, part: jax.Array) -> jax.Array:
             part = _in_order(part, block)
-            if part.shape != whole.shape:
-                part = lax.dynamic_update_slice(whole, part, block.starts)
-            if adds_zeros and jnp.issubdtype(part.dtype, jnp.floating):
-                return jnp.where(part == 0, 0, part)
-            return part
+            if part.shape == whole.shape:
+                return part
+            return lax.dynamic_update_slice(whole, part, block.starts)
 
         return self.call(update, array, slices.value)
+
+    def plus_zero(self, value: Value) -> Value:
+        """`value + 0.0`, which turns -0.0 into 0.0 as the additions of a backward step do.
+
+        It is a select, because XLA drops an addition of a constant zero.
+        """
+        if not jnp.issubdtype(value.dtype, jnp.floating):
+            return value
+        return self.call(lambda x: jnp.where(x == 0, 0, x), value)
 
     def replace(self, old: Sequence[Value], new: Sequence[Value]) -> None:
         pairs = zip(old, new, strict=True)
@@ -169,6 +175,12 @@ class Steps:
         if self.rows not in (None, block.rows):
             raise Declined("a step reads or writes another step's slice")
         self.rows = block.rows
+
+
+def _check_rounding(*terms: Value) -> None:
+    """XLA may or may not merge a product and a sum into one operation, which rounds only once."""
+    if any(is_inexact(term) and unmoved(term).op == "mul" for term in terms):
+        raise Declined("a step adds to a product, which a fused kernel may round differently")
 
 
 def _only_reshapes(node: Node) -> bool:

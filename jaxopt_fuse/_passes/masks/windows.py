@@ -20,6 +20,9 @@ WRITES = {
     "scatter-mul": "mul",
 }
 INDEXED_READS = frozenset({"dynamic_slice", "gather"})
+_COPIES = frozenset(
+    {"broadcast_in_dim", "convert_element_type", "pvary", "reshape", "rev", "slice", "transpose"}
+)
 
 
 class Declined(Exception):
@@ -105,7 +108,7 @@ def as_write(value: Value, indices: Indices) -> Write | None:
     else:
         array, index, update = node.inputs
         window = _scatter_window(node, array, index, update, indices)
-    return window and Write(array, window, update, WRITES[node.op])
+    return None if window is None else Write(array, window, update, WRITES[node.op])
 
 
 def repeated_scalar(value: Value) -> Value | None:
@@ -115,17 +118,17 @@ def repeated_scalar(value: Value) -> Value | None:
     return None if value.ndim else value
 
 
+def unmoved(value: Value) -> Value:
+    """The value that the elements of `value` were copied or cast from."""
+    while value.node is not None and value.op in _COPIES:
+        value = value.node.inputs[0]
+    return value
+
+
 def is_zeros(value: Value | None) -> bool:
     """Whether `value` is known to hold only positive zeros."""
-    while value is not None and value.node is not None and value.op in _KEEP_ZEROS:
-        value = value.node.inputs[0]
-    if value is None:
-        return True
-    number = literal(value)
+    number = 0 if value is None else literal(unmoved(value))
     return number is not None and number == 0 and not np.signbit(np.real(number))
-
-
-_KEEP_ZEROS = ("broadcast_in_dim", "convert_element_type", "pvary")
 
 
 def _read_window(value: Value, node: Node, indices: Indices) -> Window | None:

@@ -194,6 +194,10 @@ NEAR_MISSES = {
     "loop multiplies matrices": (over_time(projects), "dot_general"),
     "loop has large temporaries": (over_time(compares_all_pairs, stop=B), "larger than"),
     "loop could use a fused multiply-add": (over_time(blends), "round differently"),
+    "loop accumulates products": (
+        over_time(lambda x, t, n: x.at[:, t].add(0.3 * x[:, t])),
+        "round differently",
+    ),
     "unrolled reads the previous slice": (unrolled(reads(-1), range(1, T)), "another step's"),
     "unrolled reads the next slice": (unrolled(reads(1), range(T - 1)), "another step's"),
     "unrolled multiplies matrices": (unrolled(projects), "dot_general"),
