@@ -1,0 +1,50 @@
+"""Runs a loop a block of steps at a time, whether or not the block size divides its length."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+# Maps a carry, the xs of some consecutive steps and their number to a carry and those steps' ys.
+Steps = Callable[[Any, list[Any], int], tuple[Any, list[Any]]]
+
+
+def in_blocks(
+    steps: Steps, carry: Any, xs: list[Any], length: int, block: int, reverse: bool
+) -> tuple[Any, list[Any]]:
+    """What `steps(carry, xs, length)` returns, from calls that each take at most `block` steps."""
+    if block >= length:
+        return steps(carry, xs, length)
+    if length % block:
+        return _in_uneven_blocks(steps, carry, xs, length, block, reverse)
+    count = length // block
+    blocks = [lax.reshape(x, (count, block, *x.shape[1:])) for x in xs]
+    carry, ys = lax.scan(lambda c, x: steps(c, x, block), carry, blocks, count, reverse)
+    return carry, [lax.collapse(y, 0, 2) for y in ys]
+
+
+def _in_uneven_blocks(
+    steps: Steps, carry: Any, xs: list[Any], length: int, block: int, reverse: bool
+) -> tuple[Any, list[Any]]:
+    """Reads and writes in place: cutting the odd steps off and joining them on would copy it all."""
+    count, odd = divmod(length, block)
+
+    def advance(carry: Any, start: Any, size: int) -> tuple[Any, list[Any]]:
+        return steps(carry, [lax.dynamic_slice_in_dim(x, start, size) for x in xs], size)
+
+    def write(buffers: list[Any], ys: list[Any], start: Any) -> list[Any]:
+        return jax.tree.map(
+            lambda b, y: lax.dynamic_update_slice_in_dim(b, y, start, 0), buffers, ys
+        )
+
+    def next_block(state: tuple[Any, list[Any]], start: Any) -> tuple[Any, None]:
+        carry, ys = advance(state[0], start, block)
+        return (carry, write(state[1], ys, start)), None
+
+    first = length - odd if reverse else 0
+    carry, ys = advance(carry, first, odd)
+    blank = [lax.broadcast(lax.index_in_dim(y, 0, keepdims=False), (length,)) for y in ys]
+    starts = lax.iota("int32", count) * block + (0 if reverse else odd)
+    state, _ = lax.scan(next_block, (carry, write(blank, ys, first)), starts, reverse=reverse)
+    return state

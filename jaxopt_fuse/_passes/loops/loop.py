@@ -1,0 +1,153 @@
+"""A scan together with its operands and results, and the cycles that run through its body."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+
+from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._ir.primitives import MATMULS
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Loop:
+    """A scan while it is being rewritten.
+
+    `consts`, `init`, `xs`, `finals` and `ys` are values of the enclosing graph, in the order of
+    the body's inputs and outputs. The properties give their counterparts inside the body.
+
+    Attributes:
+      freed: Bytes of residuals that this loop and its partner no longer store.
+    """
+
+    scan: ir.Scan
+    body: ir.Graph
+    consts: Sequence[ir.Value]
+    init: Sequence[ir.Value]
+    xs: Sequence[ir.Value]
+    finals: Sequence[ir.Value]
+    ys: Sequence[ir.Value]
+    freed: int = 0
+
+    @classmethod
+    def of(cls, node: ir.Node, graph: ir.Graph) -> Loop:
+        """The scan `node`, without the stacked results that nothing in `graph` reads."""
+        scan = ir.Scan.of(node)
+        finals, ys = scan.split_outputs(node.outputs)
+        ys = [y for y in ys if graph.use_count(y)]
+        outputs = [scan.body.outputs[value.index] for value in (*finals, *ys)]
+        body = ir.subgraph(scan.body, scan.body.inputs, outputs)
+        return cls(scan, body, *scan.split_inputs(node.inputs), finals, ys)
+
+    @property
+    def node(self) -> ir.Node:
+        return self.scan.node
+
+    @property
+    def length(self) -> int:
+        return self.scan.length
+
+    @property
+    def operands(self) -> list[ir.Value]:
+        return [*self.consts, *self.init, *self.xs]
+
+    @property
+    def results(self) -> list[ir.Value]:
+        return [*self.finals, *self.ys]
+
+    @property
+    def step_consts(self) -> Sequence[ir.Value]:
+        return self.body.inputs[: len(self.consts)]
+
+    @functools.cached_property
+    def carry_in(self) -> Sequence[ir.Value]:
+        return self.body.inputs[len(self.consts) :][: len(self.init)]
+
+    @functools.cached_property
+    def carry_out(self) -> Sequence[ir.Value]:
+        return self.body.outputs[: len(self.init)]
+
+    @property
+    def step_xs(self) -> Sequence[ir.Value]:
+        return self.body.inputs[len(self.consts) + len(self.init) :]
+
+    @property
+    def step_ys(self) -> Sequence[ir.Value]:
+        return self.body.outputs[len(self.init) :]
+
+    @functools.cached_property
+    def varying(self) -> set[ir.Value]:
+        """The values of the body that can differ from one step to the next."""
+        return ir.descendants(self.body, [*self.carry_in, *self.step_xs])
+
+    @functools.cached_property
+    def cycles(self) -> dict[ir.Value, int]:
+        """Each value that feeds its own future, and a label shared by those that feed each other."""
+        reads = _carries_read(self.body, self.carry_in)
+        feeds = _carries_fed(self.body, self.carry_out)
+        history = _closure([reads.get(value, 0) for value in self.carry_out])
+        groups = {
+            sum(1 << other for other in _members(past) if history[other] >> index & 1)
+            for index, past in enumerate(history)
+        }
+        return {
+            value: group
+            for value, read in reads.items()
+            for group in groups
+            if group & read and group & feeds.get(value, 0)
+        }
+
+    def is_recurrent(self, node: ir.Node) -> bool:
+        return any(value in self.cycles for value in node.outputs)
+
+    def weight_side(self, node: ir.Node) -> int | None:
+        """If `node` multiplies something that varies by something that doesn't, which doesn't."""
+        if node.op not in MATMULS:
+            return None
+        varies = [value in self.varying for value in node.inputs]
+        return varies.index(False) if sum(varies) == 1 else None
+
+    def with_body(self, body: ir.Graph) -> Loop:
+        return self if body is self.body else dataclasses.replace(self, body=body)
+
+    def as_scan(self) -> ir.Scan:
+        return dataclasses.replace(self.scan, body=self.body, num_consts=len(self.consts))
+
+
+def nbytes(values: Iterable[ir.Value]) -> int:
+    return sum(value.nbytes for value in values)
+
+
+# Sets of carries are held as bit masks: bit `i` stands for carry number `i`.
+
+
+def _members(mask: int) -> list[int]:
+    return [index for index in range(mask.bit_length()) if mask >> index & 1]
+
+
+def _carries_read(body: ir.Graph, carry_in: Sequence[ir.Value]) -> dict[ir.Value, int]:
+    reads = {value: 1 << index for index, value in enumerate(carry_in)}
+    for node in body.nodes:
+        mask = functools.reduce(int.__or__, (reads.get(value, 0) for value in node.inputs), 0)
+        reads.update(dict.fromkeys(node.outputs, mask))
+    return reads
+
+
+def _carries_fed(body: ir.Graph, carry_out: Sequence[ir.Value]) -> dict[ir.Value, int]:
+    feeds: dict[ir.Value, int] = {}
+    for index, value in enumerate(carry_out):
+        feeds[value] = feeds.get(value, 0) | 1 << index
+    for node in reversed(body.nodes):
+        mask = functools.reduce(int.__or__, (feeds.get(value, 0) for value in node.outputs), 0)
+        for value in node.inputs:
+            feeds[value] = feeds.get(value, 0) | mask
+    return feeds
+
+
+def _closure(direct: list[int]) -> list[int]:
+    """From the carries that each one reads in a step, to those it reads in any number of steps."""
+    masks = list(direct)
+    for middle in range(len(masks)):
+        masks = [mask | masks[middle] if mask >> middle & 1 else mask for mask in masks]
+    return masks

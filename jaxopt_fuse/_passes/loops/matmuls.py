@@ -1,0 +1,205 @@
+"""Reshapes the matmuls of a recurrence, so that as few and as small as possible stay in the loop."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+from jax import lax
+
+from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._passes.loops.loop import Loop
+
+ADDITIONS = ("add", "add_any")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Dense:
+    """A `dot_general` of a value that varies with a matrix that doesn't."""
+
+    node: ir.Node
+    side: int  # which operand is the matrix
+
+    @property
+    def input(self) -> ir.Value:
+        return self.node.inputs[1 - self.side]
+
+    @property
+    def weight(self) -> ir.Value:
+        return self.node.inputs[self.side]
+
+    @property
+    def output(self) -> ir.Value:
+        return self.node.outputs[0]
+
+    @property
+    def input_axis(self) -> int:
+        """The axis of the input that is summed over."""
+        return self.node.params["dimension_numbers"][0][1 - self.side][0]
+
+    @property
+    def rows(self) -> int:
+        """The axis of the matrix that is summed over."""
+        return self.node.params["dimension_numbers"][0][self.side][0]
+
+    @property
+    def columns(self) -> int:
+        return 1 - self.rows
+
+    @property
+    def output_axis(self) -> int:
+        """The axis of the result that runs over the matrix's columns."""
+        return self.output.ndim - 1 if self.side else 0
+
+    @property
+    def signature(self) -> Hashable:
+        """What two of these must share to become one."""
+        return self.side, self.input.dtype, self.weight.dtype, *self.node.params.items()
+
+    def apply(self, x: Any, weight: Any) -> Any:
+        return ir.bind(self.node, *((x, weight) if self.side else (weight, x)))[0]
+
+
+def _recurrent_matmuls(loop: Loop) -> list[_Dense]:
+    found = []
+    for node in loop.body.nodes:
+        side = loop.weight_side(node)
+        if node.op != "dot_general" or side is None or not loop.is_recurrent(node):
+            continue
+        (summed, _), (batch, _) = node.params["dimension_numbers"]
+        dense = _Dense(node, side)
+        if len(summed) == 1 and not batch and dense.weight.ndim == 2 and not _is_split(dense):
+            found.append(dense)
+    return found
+
+
+def _is_split(dense: _Dense) -> bool:
+    """Whether slicing or joining along the features would move data between devices."""
+    return (
+        ir.is_partitioned(dense.weight)
+        or dense.input.aval.sharding.spec[dense.input_axis] is not None
+        or dense.output.aval.sharding.spec[dense.output_axis] is not None
+    )
+
+
+def separate(loop: Loop) -> Loop:
+    """Cut the part that is not recurrent out of `concatenate([x, h]) @ W`, or of its transpose."""
+    editor = ir.Editor(loop.body)
+    for dense in _recurrent_matmuls(loop):
+        cycle = loop.cycles[dense.output]
+        joined, users = dense.input.node, loop.body.users(dense.output)
+        if (
+            joined is not None
+            and joined.op == "concatenate"
+            and joined.params["dimension"] == dense.input_axis
+            and any(loop.cycles.get(part) != cycle for part in joined.inputs)
+        ):
+            parts = sorted(enumerate(joined.inputs), key=lambda p: loop.cycles.get(p[1]) == cycle)
+            by_rows = functools.partial(_by_rows, dense, [index for index, _ in parts])
+            results = editor.call(by_rows, dense.weight, *joined.inputs, like=dense.node)
+            editor.replace([dense.output], results)
+        elif (
+            loop.body.use_count(dense.output) == len(users) == 1
+            and users[0].op == "split"
+            and users[0].params["axis"] == dense.output_axis
+            and any(loop.cycles.get(part) != cycle for part in users[0].outputs)
+        ):
+            by_columns = functools.partial(_by_columns, dense, users[0].params["sizes"])
+            results = editor.call(by_columns, dense.input, dense.weight, like=dense.node)
+            editor.replace(users[0].outputs, results)
+    return loop.with_body(editor.finish())
+
+
+def _by_rows(dense: _Dense, order: Sequence[int], weight: Any, *parts: Any) -> Any:
+    weights = _slices(weight, [part.shape[dense.input_axis] for part in parts], dense.rows)
+    return functools.reduce(lax.add, (dense.apply(parts[i], weights[i]) for i in order))
+
+
+def _by_columns(dense: _Dense, sizes: Sequence[int], x: Any, weight: Any) -> list[Any]:
+    return [dense.apply(x, part) for part in _slices(weight, sizes, dense.columns)]
+
+
+def _slices(array: Any, sizes: Iterable[int], axis: int) -> list[Any]:
+    bounds = itertools.pairwise(itertools.accumulate(map(int, sizes), initial=0))
+    return [lax.slice_in_dim(array, start, stop, axis=axis) for start, stop in bounds]
+
+
+def merge(loop: Loop) -> Loop:
+    """Join recurrent matmuls that share their input, then those whose results are added."""
+    return _merge_added(_merge_shared(loop))
+
+
+def _merge_shared(loop: Loop) -> Loop:
+    groups = collections.defaultdict(list)
+    for dense in _recurrent_matmuls(loop):
+        groups[dense.input, dense.signature].append(dense)
+    editor = ir.Editor(loop.body)
+    for first, *others in groups.values():
+        if others:
+            weights = [dense.weight for dense in (first, *others)]
+            side_by_side = functools.partial(_side_by_side, first)
+            results = editor.call(side_by_side, first.input, *weights, like=first.node)
+            editor.replace([dense.output for dense in (first, *others)], results)
+    return loop.with_body(editor.finish())
+
+
+def _side_by_side(dense: _Dense, x: Any, *weights: Any) -> Sequence[Any]:
+    product = dense.apply(x, lax.concatenate(weights, dense.columns))
+    return lax.split(
+        product, [weight.shape[dense.columns] for weight in weights], dense.output_axis
+    )
+
+
+def _merge_added(loop: Loop) -> Loop:
+    body = loop.body
+    mergeable = {d.output: d for d in _recurrent_matmuls(loop) if body.use_count(d.output) == 1}
+    editor = ir.Editor(body)
+    visited: set[ir.Node] = set()
+    for node in reversed(body.nodes):
+        if node.op not in ADDITIONS or node in visited:
+            continue
+        terms = _addends(node, body, visited)
+        groups = collections.defaultdict(list)
+        for term in terms:
+            is_candidate = term in mergeable and term.shape == node.outputs[0].shape
+            key = (mergeable[term].signature, loop.cycles[term]) if is_candidate else len(groups)
+            groups[key].append(term)
+        if len(groups) == len(terms):
+            continue
+        sums = [
+            group[0] if len(group) == 1 else _end_to_end(editor, [mergeable[t] for t in group])
+            for group in groups.values()
+        ]
+        total = editor.call(lambda *parts: functools.reduce(lax.add, parts), *sums, like=node)
+        editor.replace(node.outputs, total)
+    return loop.with_body(editor.finish())
+
+
+def _addends(root: ir.Node, body: ir.Graph, visited: set[ir.Node]) -> list[ir.Value]:
+    """The terms, from left to right, of the sum that ends at `root`."""
+    terms, pending = [], list(reversed(root.inputs))
+    while pending:
+        value = pending.pop()
+        if value.node is not None and value.op in ADDITIONS and body.use_count(value) == 1:
+            visited.add(value.node)
+            pending.extend(reversed(value.node.inputs))
+        else:
+            terms.append(value)
+    return terms
+
+
+def _end_to_end(editor: ir.Editor, group: Sequence[_Dense]) -> ir.Value:
+    first = group[0]
+
+    def product(*operands: Any) -> Any:
+        inputs, weights = operands[: len(group)], operands[len(group) :]
+        return first.apply(
+            lax.concatenate(inputs, first.input_axis), lax.concatenate(weights, first.rows)
+        )
+
+    operands = [*(dense.input for dense in group), *(dense.weight for dense in group)]
+    return editor.call(product, *operands, like=first.node)[0]

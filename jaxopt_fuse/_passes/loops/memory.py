@@ -1,0 +1,49 @@
+"""Estimates the memory that a plan needs. All figures are bytes per step."""
+
+from collections.abc import Collection, Sequence
+
+from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._passes.loops.cut import frontier
+from jaxopt_fuse._passes.loops.kinds import Kind, kind
+from jaxopt_fuse._passes.loops.loop import nbytes
+from jaxopt_fuse._passes.loops.plan import VIEWS, Plan
+
+
+def peak_bytes(plan: Plan, counted_xs: Collection[ir.Value]) -> int:
+    """The most that is stacked at one time, results included.
+
+    Of the body's xs only `counted_xs` take part, each until its last use.
+    """
+    moments = _moments(plan)
+    ignored = set(plan.loop.step_xs).difference(counted_xs)
+    born = dict.fromkeys(counted_xs, 0)
+    dies = dict.fromkeys(counted_xs, 0)
+    for time, values in enumerate(moments):
+        for value in values - ignored:
+            born.setdefault(value, time)
+            dies[value] = time
+    return max(
+        nbytes(value for value in born if born[value] <= time <= dies[value])
+        for time in range(len(moments))
+    )
+
+
+def _moments(plan: Plan) -> list[set[ir.Value]]:
+    """The arrays that each phase reads or writes."""
+    stacked = set(plan.given)
+    moments = []
+    for stage in plan.stages:
+        moments += [_vectorised(plan, stage.xs, stacked), {*stage.xs, *stage.ys}]
+        stacked.update(stage.xs, stage.ys)
+    return [*moments, _vectorised(plan, plan.wanted, stacked)]
+
+
+def _vectorised(plan: Plan, wanted: Sequence[ir.Value], stacked: set[ir.Value]) -> set[ir.Value]:
+    """The arrays involved in computing `wanted`, given that cheap operations fuse."""
+    varying = plan.loop.varying
+    written = list(wanted)
+    for node in ir.ancestors(wanted, stop=stacked):
+        if kind(node) is not Kind.CHEAP:
+            written += [*node.inputs, *node.outputs]
+    arrays = frontier(written, lambda value: value in stacked or value.op not in VIEWS)
+    return {*arrays, *frontier(wanted, stacked.__contains__)} & varying

@@ -1,0 +1,223 @@
+"""Carries that are only added to, such as weight gradients, and their totals over all steps.
+
+The sum over time moves up through every linear operation until it meets a matmul, which takes time
+as one more axis to contract. Totals are kept in at least float32.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._passes.loops.kinds import RELABELLING, SHARD_SUMS, is_float
+from jaxopt_fuse._passes.loops.loop import Loop
+from jaxopt_fuse._passes.loops.matmuls import ADDITIONS
+
+_LINEAR = {
+    *ADDITIONS,
+    *RELABELLING,
+    *SHARD_SUMS,
+    *("broadcast_in_dim", "concatenate", "convert_element_type", "copy", "neg", "pad"),
+    *("reduce_sum", "reshape", "rev", "slice", "split", "squeeze", "stack", "sub", "transpose"),
+    "unstack",
+}
+
+
+@dataclasses.dataclass
+class Sums:
+    """How to total some of a loop's carries once it has run.
+
+    Attributes:
+      terms: For the index of each such carry, what a step adds to it.
+      nodes: The operations to apply to totals, in the body's order.
+      stacks: The values that the totals need from every step.
+      factors: The invariant values that they need.
+    """
+
+    terms: dict[int, list[ir.Value]] = dataclasses.field(default_factory=dict)
+    nodes: list[ir.Node] = dataclasses.field(default_factory=list)
+    stacks: list[ir.Value] = dataclasses.field(default_factory=list)
+    factors: list[ir.Value] = dataclasses.field(default_factory=list)
+
+
+def find_sums(loop: Loop) -> Sums:
+    """The accumulators of `loop` that can be totalled from nothing larger than activations."""
+    accumulators = {
+        index: terms for index in range(len(loop.init)) if (terms := _terms(loop, index))
+    }
+    state = [value for index, value in enumerate(loop.carry_out) if index not in accumulators]
+    recurrence = ir.ancestors(state)
+    widest = max((value.size for value in _activations(loop)), default=0)
+    sums, nodes = Sums(), set()
+    for index, terms in accumulators.items():
+        passed, summed, stacks, factors = _trace_back(loop, terms, recurrence)
+        if all(value.size <= widest for value in summed):
+            sums.terms[index] = terms
+            sums.stacks += [*summed, *stacks]
+            sums.factors += factors
+            nodes.update(passed)
+    sums.nodes = [node for node in loop.body.nodes if node in nodes]
+    sums.stacks = list(dict.fromkeys(sums.stacks))
+    return sums
+
+
+def _activations(loop: Loop) -> list[ir.Value]:
+    dense = [node for node in loop.body.nodes if loop.weight_side(node) is not None]
+    return [v for node in dense for v in (*node.inputs, *node.outputs) if v in loop.varying]
+
+
+def _terms(loop: Loop, index: int) -> list[ir.Value]:
+    """What a step adds to carry `index`; nothing if the carry is put to any other use."""
+    body, value, last = loop.body, loop.carry_in[index], loop.carry_out[index]
+    if not is_float(value) or body.users(last) or body.outputs.count(last) > 1:
+        return []
+    terms = []
+    while value is not last:
+        users = body.users(value)
+        if value in body.returned or len(users) != 1 or users[0].op not in ADDITIONS:
+            return []
+        terms += [operand for operand in users[0].inputs if operand is not value]
+        value = users[0].outputs[0]
+    return terms
+
+
+def _trace_back(
+    loop: Loop, terms: Sequence[ir.Value], recurrence: set[ir.Node]
+) -> tuple[set[ir.Node], list[ir.Value], list[ir.Value], list[ir.Value]]:
+    """The nodes that the sum passes, and the values it sums, contracts and scales by."""
+    passed: set[ir.Node] = set()
+    summed, stacks, factors = [], [], []
+    pending = list(terms)
+    while pending:
+        value = pending.pop()
+        node = value.node
+        if node is None or node in recurrence or not _can_pass(loop, node):
+            summed.append(value)
+        elif node not in passed:
+            passed.add(node)
+            if node.op in _CONTRACTIONS:
+                stacks += node.inputs[-2:]
+            elif node.op == "reduce_sum":
+                stacks += node.inputs
+            else:
+                scales = _scales(loop, node)
+                factors += scales
+                pending += [operand for operand in node.inputs if operand not in scales]
+    return passed, summed, stacks, factors
+
+
+def _can_pass(loop: Loop, node: ir.Node) -> bool:
+    if node.op == "scatter-add":  # into zeros: the gradient of an embedding
+        return _is_zero(node.inputs[0]) and node.inputs[1] in loop.varying
+    if node.op == "conv_general_dilated" and (
+        node.params["feature_group_count"] > 1 or node.params["batch_group_count"] > 1
+    ):
+        return False
+    if node.op in _CONTRACTIONS:
+        return all(value in loop.varying and is_float(value) for value in node.inputs)
+    return bool(_scales(loop, node)) or (node.op in _LINEAR and all(map(is_float, node.inputs)))
+
+
+def _scales(loop: Loop, node: ir.Node) -> list[ir.Value]:
+    """The invariant operand that makes a product, quotient or selection linear in the others."""
+    positions = {"mul": (0, 1), "div": (1,), "select_n": (0,)}.get(node.op, ())
+    if node.params.get("out_dtype") is not None:
+        return []
+    fixed = [node.inputs[i] for i in positions if node.inputs[i] not in loop.varying]
+    return fixed if len(fixed) == 1 and node.outputs[0] in loop.varying else []
+
+
+def _is_zero(value: ir.Value) -> bool:
+    while value.node is not None and value.op in ("broadcast_in_dim", *RELABELLING):
+        value = value.node.inputs[0]
+    return ir.literal(value) == 0
+
+
+def widen(array: Any) -> Any:
+    """`array` in float32 if it is a narrower float."""
+    return array.astype(_wide(array.dtype))
+
+
+def _wide(dtype: Any) -> Any:
+    return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+
+
+def add_up(
+    sums: Sums, loop: Loop, stacked: Mapping[ir.Value, Any], fixed: Mapping[ir.Value, Any]
+) -> dict[int, Any]:
+    """What all steps together add to each accumulator."""
+    totals: dict[ir.Value, Any] = {}
+
+    def over_time(value: ir.Value) -> Any:
+        return jnp.sum(widen(stacked[value]), axis=0)
+
+    def total(value: ir.Value) -> Any:
+        return totals[value] if value in totals else over_time(value)
+
+    for node in sums.nodes:
+        dtype = _wide(node.outputs[0].dtype)
+        results: Sequence[Any]
+        if node.op in _CONTRACTIONS:
+            operands = [stacked[value] for value in node.inputs[-2:]]
+            results = [_CONTRACTIONS[node.op](node, dtype, *operands)]
+        elif node.op == "convert_element_type":
+            results = [total(node.inputs[0]).astype(dtype)]
+        else:
+            scales = _scales(loop, node)
+            operands = [
+                widen(jnp.asarray(fixed[v])) if v in scales else total(v) for v in node.inputs
+            ]
+            results = ir.bind(node, *operands)
+        totals.update(zip(node.outputs, results, strict=True))
+    return {
+        index: sum(map(total, terms[1:]), total(terms[0])) for index, terms in sums.terms.items()
+    }
+
+
+def _shift(axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(axis + 1 for axis in axes)
+
+
+def _total_dot(node: ir.Node, dtype: Any, left: Any, right: Any) -> Any:
+    params = node.params
+    (left_summed, right_summed), (left_batch, right_batch) = params["dimension_numbers"]
+    summed = (0, *_shift(left_summed)), (0, *_shift(right_summed))
+    return lax.dot_general(
+        left,
+        right,
+        (summed, (_shift(left_batch), _shift(right_batch))),
+        precision=params["precision"],
+        preferred_element_type=dtype,
+        out_sharding=params["out_sharding"],
+    )
+
+
+def _total_convolution(node: ir.Node, dtype: Any, left: Any, right: Any) -> Any:
+    """A convolution sums over its input features, so time joins those."""
+    numbers = node.params["dimension_numbers"]
+
+    def fold(array: Any, axis: int) -> Any:
+        return lax.collapse(jnp.moveaxis(array, 0, axis + 1), axis, axis + 2)
+
+    operands = fold(left, numbers.lhs_spec[1]), fold(right, numbers.rhs_spec[1])
+    return ir.bind(node, *operands)[0].astype(dtype)
+
+
+def _total_scatter(node: ir.Node, dtype: Any, indices: Any, updates: Any) -> Any:
+    numbers = node.params["dimension_numbers"]
+    numbers = numbers._replace(
+        update_window_dims=_shift(numbers.update_window_dims),
+        scatter_indices_batching_dims=_shift(numbers.scatter_indices_batching_dims),
+    )
+    zeros = jnp.zeros_like(node.outputs[0].aval, dtype)
+    return lax.scatter_add(zeros, indices, updates.astype(dtype), numbers, mode=node.params["mode"])
+
+
+_CONTRACTIONS = {
+    "dot_general": _total_dot,
+    "conv_general_dilated": _total_convolution,
+    "scatter-add": _total_scatter,
+}
