@@ -34,10 +34,14 @@ def subgraph(graph: Graph, inputs: Iterable[Value], outputs: Iterable[Value]) ->
     return Graph(inputs, (node for node in graph.nodes if node in needed), outputs)
 
 
-def is_partitioned(value: Value) -> bool:
-    """Whether the type of `value` says that it is split over devices."""
-    sharding = getattr(value.aval, "sharding", None)
+def is_split(aval: object) -> bool:
+    """Whether a type says that its array is split over devices."""
+    sharding = getattr(aval, "sharding", None)
     return sharding is not None and any(axis is not None for axis in sharding.spec)
+
+
+def is_partitioned(value: Value) -> bool:
+    return is_split(value.aval)
 
 
 def may_be_partitioned(aval: object) -> bool:

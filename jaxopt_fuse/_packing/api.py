@@ -1,0 +1,137 @@
+"""`pack`, `unpack` and `snapshot`."""
+
+import numbers
+from typing import Any, TypeVar
+
+import jax
+
+from jaxopt_fuse._packing.buffers import copy_leaf, require_alive
+from jaxopt_fuse._packing.layout import DEFAULT_MAX_LEAF_SIZE, make_layout
+from jaxopt_fuse._packing.mismatch import require_same_structure
+from jaxopt_fuse._packing.packed import (
+    Packed,
+    copied_leaves,
+    is_packed,
+    pack_leaves,
+    plain_leaves,
+)
+from jaxopt_fuse._packing.serialization import register_with_flax
+
+Tree = TypeVar("Tree")
+
+
+def pack(tree: Any, *, max_leaf_size: int = DEFAULT_MAX_LEAF_SIZE, like: Any = None) -> Any:
+    """Copy the small leaves of `tree` into a few flat buffers.
+
+    A step under `jit` still sees the plain tree, but it is handed a few buffers instead of
+    hundreds, and updates each with one kernel. Leaves that are large, empty, weakly typed,
+    partitioned over devices, PRNG keys or not arrays keep a place of their own.
+
+    Args:
+      tree: Any pytree. It stays valid, and shares no buffer with the result.
+      max_leaf_size: Leaves with more elements than this are left alone.
+      like: A tree of the same structure, packed wholly or in parts, whose layout is to be used.
+        `pack(state, like=fuse(tx).init(params))` turns the state of `tx` into that of `fuse(tx)`.
+
+    Returns:
+      A `Packed`; with `like`, a tree that is packed where `like` is.
+
+    Raises:
+      ValueError: If `max_leaf_size` is negative, or `tree` does not fit `like`.
+
+    >>> state = {"w": jnp.ones((2, 3)), "b": jnp.zeros(3)}
+    >>> [leaf.shape for leaf in jax.tree.leaves(jf.pack(state))]
+    [(9,)]
+    """
+    if isinstance(max_leaf_size, bool) or not isinstance(max_leaf_size, numbers.Integral):
+        raise TypeError(f"max_leaf_size must be a whole number of elements; got {max_leaf_size!r}.")
+    if max_leaf_size < 0:
+        raise ValueError(f"max_leaf_size must be 0 or more; got {max_leaf_size}.")
+    require_alive(tree, "tree")
+    plain = open_tree(tree)
+    packed = pack_tree(plain, max_leaf_size) if like is None else pack_like(plain, like)
+    shared = {id(leaf) for leaf in jax.tree.leaves(tree)}
+    return jax.tree.map(lambda leaf: copy_leaf(leaf) if id(leaf) in shared else leaf, packed)
+
+
+def unpack(tree: Any) -> Any:
+    """Replace every `Packed` in `tree` by a copy of its plain tree. All else passes through.
+
+    >>> jf.unpack(jf.pack({"w": jnp.ones(2), "b": jnp.zeros(1)}))
+    {'b': Array([0.], dtype=float32), 'w': Array([1., 1.], dtype=float32)}
+    """
+
+    def copy_out(path: Any, node: Any) -> Any:
+        if not is_packed(node):
+            return node
+        require_alive(node, f"tree{jax.tree_util.keystr(path)}")
+        treedef = node._layout.treedef
+        return treedef.unflatten(copied_leaves(node, range(treedef.num_leaves)))
+
+    if not holds_packed(tree):
+        return tree
+    return jax.tree.map_with_path(copy_out, tree, is_leaf=is_packed)
+
+
+def snapshot(tree: Tree) -> Tree:
+    """A copy of `tree`, packed or plain, that a later donation of `tree` cannot delete.
+
+    The copy stays on the device, and making it does not wait for the device.
+
+    >>> best = jf.snapshot({"w": jnp.ones(2)})
+    """
+    require_alive(tree, "tree")
+    return jax.tree.map(copy_leaf, tree)
+
+
+def holds_packed(tree: Any) -> bool:
+    return any(map(is_packed, jax.tree.leaves(tree, is_leaf=is_packed)))
+
+
+def open_tree(tree: Any) -> Any:
+    """`unpack` without copies, for use while tracing."""
+
+    def open_node(node: Any) -> Any:
+        return node._layout.treedef.unflatten(plain_leaves(node)) if is_packed(node) else node
+
+    return jax.tree.map(open_node, tree, is_leaf=is_packed)
+
+
+def pack_tree(plain: Any, max_leaf_size: int = DEFAULT_MAX_LEAF_SIZE) -> Packed:
+    """`pack` without copies, of a tree that holds no `Packed`."""
+    register_with_flax()
+    leaves, treedef = jax.tree.flatten(plain)
+    return pack_leaves(make_layout(treedef, leaves, max_leaf_size), leaves)
+
+
+def pack_like(plain: Any, like: Any, name: str = "tree") -> Any:
+    """`plain`, packed where and as `like` is."""
+    require_same_structure(plain, plain_structure(like), name)
+
+    def pack_node(path: Any, model: Any, part: Any) -> Any:
+        if not is_packed(model):
+            return part
+        layout, leaves = model._layout, jax.tree.leaves(part)
+        index = layout.misfit(leaves)
+        if index is not None:
+            where = jax.tree_util.keystr((*path, *layout.paths[index]))
+            held = next((b.dtype.name for b in layout.buckets if index in b.members), "shape ")
+            raise ValueError(
+                f"{name}{where} is {jax.typeof(leaves[index]).str_short()}, but its place in the "
+                f"packed layout holds {held}{list(layout.shapes[index])}. Give it that type, or "
+                "pack the tree anew."
+            )
+        return pack_leaves(layout, leaves)
+
+    return jax.tree.map_with_path(pack_node, like, plain, is_leaf=is_packed)
+
+
+def plain_structure(tree: Any) -> jax.tree_util.PyTreeDef:
+    """The structure that `tree` has when it is unpacked."""
+
+    def skeleton(node: Any) -> Any:
+        if not is_packed(node):
+            return 0
+        return node._layout.treedef.unflatten([0] * len(node._layout.shapes))
+
+    return jax.tree.structure(jax.tree.map(skeleton, tree, is_leaf=is_packed))

@@ -1,0 +1,32 @@
+"""Copies that donation cannot reach, and errors for arrays that it already has."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def is_concrete(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+
+
+def copy_leaf(leaf: Any) -> Any:
+    """`leaf` in a buffer of its own, with its type and placement."""
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
+    if not is_concrete(leaf):
+        return leaf
+    with jax.core.eval_context():
+        return leaf.copy()
+
+
+def require_alive(tree: Any, name: str) -> None:
+    """Raise if `tree`, which the user knows as `name`, holds a deleted array."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if is_concrete(leaf) and leaf.is_deleted():
+            raise RuntimeError(
+                f"{name}{jax.tree_util.keystr(path)} has been deleted, most likely because an "
+                "earlier call donated its buffer to a result. Use the state that the call "
+                "returned. To keep the old one too, take jaxopt_fuse.snapshot(state) before the "
+                "call, or turn donation off with jaxopt_fuse.jit(..., donate_argnums=())."
+            ) from None

@@ -1,0 +1,29 @@
+"""Arrays into one flat buffer and back, in the form that the `buckets` pass looks for."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jax import lax
+
+# XLA fuses a concatenation into its reader up to about this many operands, and beyond that writes
+# it to memory.
+MAX_OPERANDS = 64
+
+
+def join(arrays: Sequence[Any]) -> Any:
+    """The elements of `arrays`, one after another."""
+    parts = [lax.reshape(array, (array.size,)) for array in arrays]
+    while len(parts) > 1:
+        starts = range(0, len(parts), MAX_OPERANDS)
+        parts = [lax.concatenate(parts[start : start + MAX_OPERANDS], 0) for start in starts]
+    return parts[0]
+
+
+def cut(flat: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+    """Undo `join`. Leading axes, such as `vmap` and `scan` add, go to every piece."""
+    pieces = lax.split(flat, [math.prod(shape) for shape in shapes], flat.ndim - 1)
+    return [
+        lax.reshape(piece, flat.shape[:-1] + shape)
+        for piece, shape in zip(pieces, shapes, strict=True)
+    ]

@@ -1,0 +1,175 @@
+"""Which leaves share a buffer, in which order, and under which key.
+
+A layout depends only on paths, shapes, dtypes, placement and `max_leaf_size`. It is part of the
+stored format, which docs/packing.md describes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import math
+import re
+import threading
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+from jaxopt_fuse._ir import is_split, may_be_partitioned
+from jaxopt_fuse._packing.flat import MAX_OPERANDS
+from jaxopt_fuse._packing.roles import find_roles
+
+Shape = tuple[int, ...]
+
+FORMAT = 1
+DEFAULT_MAX_LEAF_SIZE = 2**22
+
+# Writing out a concatenation of small leaves costs less than one more buffer per call, so their
+# buckets are bounded in elements only. Those of large leaves have to fuse, so also in members.
+_SMALL_LEAF = 2**16
+_SMALL_BUCKET = 2**22
+_LARGE_BUCKET = 2**26
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket:
+    dtype: np.dtype
+    members: tuple[int, ...]  # positions among the plain tree's leaves
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layout:
+    """Equal layouts are one object, so JAX compares them on each call in constant time."""
+
+    treedef: PyTreeDef
+    shapes: tuple[Shape, ...]
+    buckets: tuple[Bucket, ...]
+
+    @functools.cached_property
+    def loose(self) -> tuple[int, ...]:
+        """The positions of the leaves that stay as they are."""
+        packed = {member for bucket in self.buckets for member in bucket.members}
+        return tuple(index for index in range(len(self.shapes)) if index not in packed)
+
+    @functools.cached_property
+    def paths(self) -> tuple[Any, ...]:
+        skeleton = self.treedef.unflatten(range(len(self.shapes)))
+        return tuple(path for path, _ in jax.tree.leaves_with_path(skeleton))
+
+    @functools.cached_property
+    def keys(self) -> tuple[str, ...]:
+        """A name for each bucket, then for each loose leaf, that ends in a digest of its content."""
+        names = [jax.tree_util.keystr(path, simple=True, separator="/") for path in self.paths]
+
+        def digest(members: Iterable[int]) -> str:
+            lines = [f"{FORMAT}", *(f"{names[index]} {self.shapes[index]}" for index in members)]
+            return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:12]
+
+        return (
+            *(f"{bucket.dtype.name}-{digest(bucket.members)}" for bucket in self.buckets),
+            *(f"{re.sub(r'[^A-Za-z0-9]', '_', names[i])[-60:]}-{digest([i])}" for i in self.loose),
+        )
+
+    def shapes_of(self, bucket: Bucket) -> tuple[Shape, ...]:
+        return tuple(self.shapes[member] for member in bucket.members)
+
+    def misfit(self, leaves: Sequence[Any]) -> int | None:
+        """The position of a leaf that this layout cannot hold, if there is one."""
+        for index, (leaf, shape) in enumerate(zip(leaves, self.shapes, strict=True)):
+            if shape_of(leaf) != shape:
+                return index
+        for bucket in self.buckets:
+            for member in bucket.members:
+                if getattr(leaves[member], "dtype", None) != bucket.dtype:
+                    return member
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _intern, (self.treedef, self.shapes, self.buckets)
+
+    def __repr__(self) -> str:
+        return f"Layout({len(self.shapes)} leaves as {', '.join(self.keys)})"
+
+
+_layouts: weakref.WeakValueDictionary[Hashable, Layout] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+def _intern(treedef: PyTreeDef, shapes: tuple[Shape, ...], buckets: tuple[Bucket, ...]) -> Layout:
+    with _lock:
+        return _layouts.setdefault((treedef, shapes, buckets), Layout(treedef, shapes, buckets))
+
+
+def shape_of(leaf: Any) -> Shape:
+    return tuple(getattr(leaf, "shape", ()))
+
+
+def make_layout(treedef: PyTreeDef, leaves: Sequence[Any], max_leaf_size: int) -> Layout:
+    shapes = tuple(map(shape_of, leaves))
+    buckets: list[Bucket] = []
+    for role in find_roles(treedef, shapes):
+        groups: dict[tuple[np.dtype, Hashable], list[int]] = {}
+        for index in role:
+            place = _placement(leaves[index]) if _can_pack(leaves[index], max_leaf_size) else None
+            if place is not None:
+                groups.setdefault((leaves[index].dtype, place), []).append(index)
+        for (dtype, _), members in groups.items():
+            buckets += (Bucket(dtype, group) for group in fill_buckets(members, shapes))
+    return _intern(treedef, shapes, tuple(buckets))
+
+
+def fill_buckets(members: Iterable[int], shapes: Sequence[Shape]) -> Iterator[tuple[int, ...]]:
+    """Order the leaves at these positions, which share a role and a dtype, and cut them up."""
+    sizes = {member: math.prod(shapes[member]) for member in members}
+    # Vectors come first, so the usual weight-decay mask changes once. Leaves of one size are
+    # neighbours, so their norms are the rows of one reduction.
+    ordered = sorted(sizes, key=lambda member: (len(shapes[member]) > 1, sizes[member]))
+    small = [member for member in ordered if sizes[member] <= _SMALL_LEAF]
+    large = [member for member in ordered if sizes[member] > _SMALL_LEAF]
+    for group, room, seats in (small, _SMALL_BUCKET, None), (large, _LARGE_BUCKET, MAX_OPERANDS):
+        filled: list[list[int]] = [[]]
+        used = 0
+        for member in group:
+            if used + sizes[member] > room or len(filled[-1]) == seats:
+                filled.append([])
+                used = 0
+            filled[-1].append(member)
+            used += sizes[member]
+        yield from (tuple(bucket) for bucket in filled if len(bucket) > 1)
+
+
+def _can_pack(leaf: Any, max_leaf_size: int) -> bool:
+    """Whether `leaf` would come out of a bucket just as it went in."""
+    if not isinstance(leaf, jax.Array | np.ndarray) or not isinstance(leaf.dtype, np.dtype):
+        return False
+    return (
+        all(isinstance(length, int) for length in leaf.shape)
+        and 0 < leaf.size <= max_leaf_size
+        and (jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool)
+        and jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
+        and jax.dtypes.itemsize_bits(leaf.dtype) >= 8
+        and not jax.typeof(leaf).weak_type
+    )
+
+
+def _placement(leaf: Any) -> Hashable | None:
+    """What the members of a bucket must share, or None for a leaf that may be partitioned."""
+    if isinstance(leaf, jax.core.Tracer):
+        aval = jax.typeof(leaf)
+        if is_split(aval) or may_be_partitioned(aval):
+            return None
+        return aval.manual_axis_type, aval.memory_space
+    if isinstance(leaf, np.ndarray):
+        return "default"
+    sharding = leaf.sharding
+    if not sharding.is_fully_replicated:
+        return None
+    if not leaf.committed:
+        return "default"
+    return getattr(sharding, "mesh", None), frozenset(sharding.device_set), sharding.memory_kind

@@ -1,0 +1,20 @@
+"""The `buckets` pass: per-leaf updates and reductions run once per flat buffer.
+
+A bucket is any one-dimensional array that the graph splits into leaves or joins from them, so the
+pass needs no word from `pack`, and works the same in a loop's body.
+"""
+
+from jaxopt_fuse._ir import Graph, rewrite_bodies
+from jaxopt_fuse._passes.buckets import views
+from jaxopt_fuse._passes.buckets.branches import thread_buckets
+from jaxopt_fuse._passes.buckets.fuse import Fuser
+from jaxopt_fuse._passes.buckets.survey import Survey
+from jaxopt_fuse._passes.record import Context
+
+
+def run(graph: Graph, context: Context) -> Graph:
+    if any(views.is_flat(node, "split") or views.is_total(node) for node in graph.nodes):
+        survey = Survey(graph)
+        threaded = thread_buckets(survey, context)
+        graph = Fuser(survey if threaded is graph else Survey(threaded), context).run()
+    return rewrite_bodies(graph, lambda body: run(body, context))

@@ -1,0 +1,112 @@
+"""One sweep over a graph that relates its per-leaf values to the buckets they come from or fill."""
+
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+from jaxopt_fuse._ir import Graph, Node, Value
+from jaxopt_fuse._passes.buckets import views
+
+
+class Seat(NamedTuple):
+    """A position in the bucket that `bucket` splits or joins."""
+
+    bucket: Node
+    position: int
+
+
+class Survey:
+    """What is known about each value, taken after `views.unwrap`.
+
+    Attributes:
+      joins: The members of each bucket that the graph builds.
+      anchored: The values that elementwise operations compute from a piece of a bucket.
+      seats: For a value in the elementwise chain of one leaf, that leaf's position in a bucket.
+      form: A number that two values share if they are the same formula of different leaves. It is
+        absent for what reaches an update from outside, as gradients do, however that was computed.
+      sources: For an elementwise function of one array that is not anchored, that array.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.joins = views.find_joins(graph)
+        self.anchored: set[Value] = set()
+        self.seats: dict[Value, Seat] = {}
+        self.form: dict[Value, int] = {}
+        self.sources: dict[Value, Value | None] = {}
+        self._forms: dict[Hashable, int] = {}
+        self._operations = {
+            value: operation
+            for node in graph.nodes
+            for value in node.outputs[:1]
+            if (operation := views.operation(value)) is not None
+        }
+        for node in graph.nodes:
+            self._follow_anchors(node)
+        self._seat_ancestors()
+        for node in graph.nodes:
+            self._describe(node)
+
+    def operation(self, value: Value) -> Hashable | None:
+        return self._operations.get(value)
+
+    def arrays(self, value: Value) -> list[Value]:
+        """The operands of an elementwise result that are not broadcast scalars."""
+        if value not in self._operations:
+            return []
+        return [operand for operand in views.operands(value) if operand.size == value.size]
+
+    def touches_bucket(self, members: Iterable[Value]) -> bool:
+        return any(views.unwrap(member) in self.anchored for member in members)
+
+    def is_constant_fill(self, value: Value) -> bool:
+        """Whether `value` is computed from broadcast scalars alone."""
+        return self.sources.get(value, value) is None
+
+    def _follow_anchors(self, node: Node) -> None:
+        if views.is_flat(node, "split"):
+            self.anchored.update(node.outputs)
+            self.seats.update((value, Seat(node, value.index)) for value in node.outputs)
+        elif node.outputs and (value := node.outputs[0]) in self._operations:
+            arrays = self.arrays(value)
+            if not self.anchored.isdisjoint(arrays):
+                self.anchored.add(value)
+                return
+            sources = {self.sources.get(array, array) for array in arrays} - {None}
+            if len(sources) <= 1:
+                self.sources[value] = next(iter(sources), None)
+
+    def _seat_ancestors(self) -> None:
+        pending = [
+            (views.unwrap(member), Seat(node, position))
+            for node, members in self.joins.items()
+            if self.touches_bucket(members) or _is_branch_result(members)
+            for position, member in enumerate(members)
+        ]
+        for value, seat in pending:  # grows as it goes: breadth first, so the nearest bucket wins
+            if value not in self.seats and not self.is_constant_fill(value):
+                self.seats[value] = seat
+                if value.size > 1:  # a scalar's operands may be shared by all leaves
+                    pending += ((array, seat) for array in self.arrays(value))
+
+    def _describe(self, node: Node) -> None:
+        if views.is_flat(node, "split"):
+            self.form.update(dict.fromkeys(node.outputs, self._number(node)))
+        elif views.is_total(node) and views.unwrap(node.inputs[0]) in self.seats:
+            self.anchored.add(node.outputs[0])  # a batch of these will be a bucket of scalars
+        elif node.outputs and (value := node.outputs[0]) in self._operations:
+            arrays = self.arrays(value)
+            if not self.anchored.isdisjoint(arrays):
+                self.anchored.add(value)
+            if value in self.anchored or value not in self.seats:
+                forms = tuple(self.form.get(array) for array in arrays)
+                self.form[value] = self._number((self._operations[value], forms))
+            seat = next((self.seats[array] for array in arrays if array in self.seats), None)
+            if seat is not None and value.size > 1:
+                self.seats.setdefault(value, seat)
+
+    def _number(self, formula: Hashable) -> int:
+        return self._forms.setdefault(formula, len(self._forms))
+
+
+def _is_branch_result(members: Iterable[Value]) -> bool:
+    return all(views.unwrap(member).op == "cond" for member in members)

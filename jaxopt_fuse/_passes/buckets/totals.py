@@ -1,0 +1,146 @@
+"""Global norms and finite checks: a sum, `and` or `or` over per-leaf reductions."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_fuse._ir import Graph, Node, Value, bind
+from jaxopt_fuse._packing.flat import MAX_OPERANDS
+from jaxopt_fuse._passes.buckets import segments, views
+from jaxopt_fuse._passes.buckets.survey import Survey
+from jaxopt_fuse._passes.buckets.widen import Widener
+
+_COMBINE = {"add": lax.add, "and": lax.bitwise_and, "or": lax.bitwise_or}
+
+# Leaves in no bucket are copied into one only if they are this small, and this many.
+_TINY_LEAF = 2**12
+_FEWEST_TINY_LEAVES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Term:
+    """A reduction of one leaf, perhaps cast: half-precision leaves are summed in float32."""
+
+    value: Value
+    reduction: Node
+
+    @property
+    def leaf(self) -> Value:
+        return self.reduction.inputs[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Total:
+    """`node` combines `groups`, which take one reduction each, and the `rest`."""
+
+    node: Node
+    combiner: str
+    groups: list[list[Term]]
+    rest: list[Value]
+
+
+def find_totals(survey: Survey, pack_tiny: bool) -> Iterator[Total]:
+    graph = survey.graph
+    inner: set[Node] = set()
+    for node in reversed(graph.nodes):
+        combiner = _combiner(node)
+        if combiner is None or node in inner:
+            continue
+        values = _collect(graph, node, combiner, inner)
+        terms = [term for value in values if (term := _as_term(graph, value, combiner))]
+        groups = _group(terms, survey, pack_tiny)
+        if groups:
+            grouped = {term.value for group in groups for term in group}
+            yield Total(node, combiner, groups, [v for v in values if v not in grouped])
+
+
+def _combiner(node: Node) -> str | None:
+    """How `node` combines scalars, if that is what it does."""
+    if node.op in _COMBINE and node.outputs[0].size == 1:
+        return node.op if node.op == "add" or node.outputs[0].dtype.kind == "b" else None
+    if views.is_total(node) and node.inputs[0].op in ("concatenate", "stack"):
+        return views.COMBINERS[node.op]
+    return None
+
+
+def _collect(graph: Graph, top: Node, combiner: str, inner: set[Node]) -> list[Value]:
+    """The operands of the tree of `combiner` nodes under `top`, which are added to `inner`."""
+    values, pending = [], list(reversed(top.inputs))
+    while pending:
+        value = _unwrap_private(graph, pending.pop())
+        node = value.node
+        is_list = value.op in ("concatenate", "stack")
+        if node and graph.use_count(value) == 1 and (is_list or _combiner(node) == combiner):
+            inner.add(node)
+            pending += reversed(node.inputs)
+        else:
+            values.append(value)
+    return values
+
+
+def _unwrap_private(graph: Graph, value: Value) -> Value:
+    """Look through reshapes that nothing else reads."""
+    while views.unwrap(value) is not value and graph.use_count(value) == 1:
+        assert value.node is not None
+        if value.node.inputs[0].size != value.size:
+            break
+        value = value.node.inputs[0]
+    return value
+
+
+def _as_term(graph: Graph, value: Value, combiner: str) -> Term | None:
+    result = value
+    if value.node is not None and value.op == "convert_element_type":
+        result = value.node.inputs[0]
+        if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (value, result)):
+            return None
+    node = result.node
+    if node is None or not views.is_total(node) or views.COMBINERS[node.op] != combiner:
+        return None
+    return Term(value, node) if graph.use_count(value) == graph.use_count(result) == 1 else None
+
+
+def _group(terms: Sequence[Term], survey: Survey, pack_tiny: bool) -> list[list[Term]]:
+    seated: dict[Hashable, list[tuple[int, Term]]] = {}
+    tiny: dict[Hashable, list[Term]] = {}
+    for term in terms:
+        leaf = views.unwrap(term.leaf)
+        kind = term.value.op, leaf.dtype, leaf.aval.manual_axis_type
+        if seat := survey.seats.get(leaf):
+            key = kind, seat.bucket, survey.form.get(leaf)
+            seated.setdefault(key, []).append((seat.position, term))
+        elif pack_tiny and term.leaf.size <= _TINY_LEAF:
+            tiny.setdefault(kind, []).append(term)
+    groups = [
+        [term for _, term in sorted(group, key=lambda pair: pair[0])]
+        for group in seated.values()
+        if len(group) > 1
+    ]
+    for group in tiny.values():
+        chunks = (group[at : at + MAX_OPERANDS] for at in range(0, len(group), MAX_OPERANDS))
+        groups += (chunk for chunk in chunks if len(chunk) >= _FEWEST_TINY_LEAVES)
+    return groups
+
+
+def compute_total(total: Total, widener: Widener) -> Value:
+    """The result of `total.node`, from one reduction per group."""
+    flats = [widener.widen([term.leaf for term in group], total.node) for group in total.groups]
+    op = total.groups[0][0].reduction.op
+    reduce = segments.REDUCERS[op]
+
+    def combine(*operands: Any) -> Any:
+        parts = []
+        for group, flat in zip(total.groups, operands, strict=False):
+            part, cast = reduce(flat, (0,)), group[0].value.node
+            assert cast is not None
+            parts.append(part if cast.op == op else bind(cast, part)[0])
+        for other in operands[len(flats) :]:
+            parts.append(reduce(other, tuple(range(other.ndim))) if other.ndim else other)
+        result = functools.reduce(_COMBINE[total.combiner], parts)
+        return lax.reshape(result, total.node.outputs[0].shape)
+
+    return widener.editor.call(combine, *flats, *total.rest, like=total.node)[0]
