@@ -42,7 +42,7 @@ class MetricLog:
     """
 
     def __init__(self, every: int = 100, on_flush: Callable[[Rows], object] | None = None) -> None:
-        if isinstance(every, bool) or not isinstance(every, numbers.Integral) or every < 1:
+        if isinstance(every, bool) or not isinstance(every, int | np.integer) or every < 1:
             raise ValueError(f"`every` must be a positive whole number of steps, not {every!r}.")
         if on_flush is not None and not callable(on_flush):
             raise TypeError(f"`on_flush` must be a function of the new rows, not {on_flush!r}.")

@@ -42,7 +42,7 @@ class Window:
         self._row_bytes = sum(column.nbytes for column in columns)
         self._capacity = max(1, min(steps, MAX_WINDOW_BYTES // max(1, self._row_bytes)))
         self._host_rows: list[list[np.ndarray]] = []
-        self._buffer: list[jax.Array] = []  # empty until a row has values on a device
+        self._buffer: list[Any] = []  # empty until a row has values on a device
 
     def __len__(self) -> int:
         return len(self._host_rows)
