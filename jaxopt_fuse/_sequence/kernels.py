@@ -68,7 +68,7 @@ def maximum(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
 
 @_kernel
 def softmax(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
-    return _normalise(jax.nn.softmax, x, lengths, axis, padding=0.0)
+    return _valid_softmax(_inexact(x), lengths, axis)
 
 
 @_kernel
@@ -115,6 +115,28 @@ def _normalise(
     absent = per_row(jnp.where(lengths > 0, -jnp.inf, 0.0), x.ndim, axis)
     scores = fill_padding(widen(x), lengths, axis, absent)
     return fill_padding(fun(scores, axis=axis).astype(x.dtype), lengths, axis, padding)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _valid_softmax(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
+    return _normalise(jax.nn.softmax, x, lengths, axis, padding=0.0)
+
+
+@_valid_softmax.defjvp
+def _valid_softmax_jvp(
+    axis: int, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """Work from the result, so that the backward pass keeps no float32 exponentials."""
+    x, lengths = primals
+    weights = _valid_softmax(x, lengths, axis)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def push_forward(tangent: jax.Array) -> jax.Array:
+        wide, tangent = widen(weights), widen(fill_padding(tangent, lengths, axis))
+        centred = tangent - (wide * tangent).sum(axis, keepdims=True)
+        return fill_padding((wide * centred).astype(x.dtype), lengths, axis)
+
+    return weights, push_forward(tangents[0])
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))

@@ -162,6 +162,25 @@ def test_no_mask_is_kept_for_the_backward_pass():
     assert max(aval.size for aval in saved) == len(LENGTHS)
 
 
+def test_softmax_keeps_only_its_result_for_the_backward_pass():
+    softmax = lambda x: jf.sequence_softmax(x, LENGTHS, axis=1)
+    saved = checks.saved_for_backward(softmax, X.astype(np.float16))
+    assert [aval.dtype for aval in saved if aval.size >= X.size] == [np.float16]
+
+
+def test_second_derivatives():
+    def curvature(fun, name):
+        gradient = jax.grad(lambda x: jnp.exp(fun(name, x)).sum())
+        return jax.jvp(gradient, (X,), (normal(*X.shape, seed=1),))[1]
+
+    def both():
+        ours = lambda name, x: op(name)(x, LENGTHS, axis=1)
+        names = ("softmax", "max", "last")
+        return [[curvature(fun, name) for name in names] for fun in (ours, row_by_row)]
+
+    assert_close(*jax.jit(both)())
+
+
 def test_mask_is_one_kernel_each_way():
     def backward(x, lengths, cotangent):
         return jax.vjp(lambda x: jf.sequence_mask(x, lengths, axis=1), x)[1](cotangent)
