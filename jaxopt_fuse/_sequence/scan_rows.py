@@ -63,7 +63,7 @@ class Rows:
     @classmethod
     def of(cls, lengths: jax.Array, init: Any, xs: Any) -> "Rows":
         spare_x = jax.tree.map(lambda x: _first_input(x, lengths), lax.stop_gradient(xs))
-        return cls(lengths, lengths.max(initial=0), lax.stop_gradient(init), spare_x)
+        return cls(lengths, _longest(lengths), lax.stop_gradient(init), spare_x)
 
     def freeze(self, f: Callable[..., Any]) -> Callable[..., Any]:
         """Turn `f` into a step over `(time, x)` that leaves the carry of ended rows as it is."""
@@ -91,6 +91,16 @@ class Rows:
             return _where(by_batch if is_shared(b.shape, b.dtype) else by_row, a, b)
 
         return jax.tree.map(choose, running, ended)
+
+
+def _longest(lengths: jax.Array) -> jax.Array:
+    """Return the greatest length on any device.
+
+    Under `shard_map` a step may hold collectives, if only the sum of its weights' gradients. A
+    device that skipped a block alone would leave the others waiting.
+    """
+    longest, axes = lengths.max(initial=0), jax.sharding.get_abstract_mesh().manual_axes
+    return lax.pmax(longest, axes) if axes else longest
 
 
 def _first_input(x: jax.Array, lengths: jax.Array) -> jax.Array:

@@ -230,10 +230,12 @@ def test_a_sharded_batch_stays_sharded_and_needs_no_collective_per_step(axis_typ
     assert collectives_in_loops(compiled.as_text()) == 0
 
 
-def test_inside_shard_map_each_device_stops_at_its_own_longest_row():
+def test_inside_shard_map_all_devices_skip_the_same_blocks():
+    def loss(w, init, xs, lengths):
+        return total(jf.scan(tanh_cell(w), init, xs, lengths=lengths))
+
     mesh = Mesh(np.array(jax.devices("cpu")[:2]), ("data",))
-    specs = P("data"), P(None, "data")
-    args = H0, padded(6, [6, 0, 2, 1]), np.array([6, 0, 2, 1])
-    run = lambda init, xs, lengths: jf.scan(tanh_cell(W), init, xs, lengths=lengths)
-    sharded = jax.shard_map(run, mesh=mesh, in_specs=(*specs, P("data")), out_specs=specs)
-    assert_close(*jax.device_get((jax.jit(sharded)(*args), jax.jit(run)(*args))))
+    specs = P(), P("data"), P(None, "data"), P("data")
+    args = W, H0, padded(6, [6, 0, 2, 1]), np.array([6, 0, 2, 1])
+    sharded = jax.shard_map(jax.grad(loss), mesh=mesh, in_specs=specs, out_specs=P())
+    assert_close(*jax.device_get((jax.jit(sharded)(*args), jax.jit(jax.grad(loss))(*args))))

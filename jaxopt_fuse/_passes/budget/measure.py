@@ -13,7 +13,7 @@ _ALIGNMENT = 256
 # Room beside the residuals for what the `loops` pass stacks when it moves matmuls out of a block.
 _HEADROOM = 2
 # Counters, tuples and scratch space.
-_BOOKKEEPING = 4096
+_BOOKKEEPING = 16 * 1024
 
 
 def count_bytes(values: Iterable[Any]) -> int:
@@ -59,7 +59,7 @@ def loop_costs(
         residuals=_HEADROOM * residuals,
         carry=carry,
         slices=slices,
-        level=2 * (carry + gradients) + _BOOKKEEPING,
+        level=2 * (carry + gradients),
         fixed=length * stacked + working + carry + gradients + _BOOKKEEPING,
     )
 

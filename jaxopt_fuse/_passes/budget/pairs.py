@@ -15,7 +15,7 @@ _REPEATABLE = (
     | CALLS
     | frozenset(
         """
-    all_gather axis_index cholesky cond cumlogsumexp custom_linear_solve fft lu name
+    all_gather axis_index cholesky cond cumlogsumexp custom_linear_solve eval_jaxpr fft lu name
     optimization_barrier platform_index pmax pmin ppermute psum psum_invariant reduce_window_max
     reduce_window_min reduce_window_sum reshard scan scatter scatter-add scatter_add
     sharding_constraint sort top_k triangular_solve while
