@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxopt_fuse as jf
+from tests.helpers import kernels
 from tests.sequence import checks
 from tests.sequence.checks import assert_close, normal, poison
 
@@ -187,8 +188,7 @@ def test_mask_is_one_kernel_each_way():
 
     x = np.ones((4, 64, 32), np.float16)
     for fun in (lambda x, lengths, _: jf.sequence_mask(x, lengths, axis=1), backward):
-        entry = jax.jit(fun).lower(x, LENGTHS, x).compile().as_text().split("ENTRY")[1]
-        assert len(re.findall(r" (fusion|copy|custom-call)\(", entry)) == 1
+        assert kernels(jax.jit(fun), x, LENGTHS, x) == 1
 
 
 def test_empty_rows_produce_no_nan_even_on_the_way():

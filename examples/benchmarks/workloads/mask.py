@@ -29,10 +29,11 @@ DIRECTIONS = {"forward": False, "with backward": True}
 def cases(tiny: bool) -> Iterator[Case]:
     small, large = ((8, 8, 4), (16, 8, 4)) if tiny else ((8, 512, 768), (512, 512, 768))
     heads = (8, 8, 2, 8) if tiny else (64, 512, 12, 64)
+    builders: dict[str, Callable[..., Any]] = {"mask": masking, "loop": looping}
     for direction, backward in DIRECTIONS.items():
         for size, shape in {"small": small, "large": large}.items():
             copy_bytes = 2 * 2 * int(np.prod(shape)) * (1 + backward)
-            for name, build in {"mask": masking, "loop": looping}.items():
+            for name, build in builders.items():
                 contenders = functools.partial(build, shape, backward)
                 yield Case(f"{name} {size} {direction}", contenders, 0.0, floor_bytes=copy_bytes)
         for name in PLAIN:
@@ -43,7 +44,8 @@ def cases(tiny: bool) -> Iterator[Case]:
 def masking(shape: Shape, backward: bool) -> list[Contender | Peer]:
     """`sequence_mask` against one `where`, a copy of the array, and torch."""
     args = arguments(shape, where, backward)
-    ops = {"jnp.where": where, "jf.sequence_mask": functools.partial(jf.sequence_mask, axis=1)}
+    ours = functools.partial(jf.sequence_mask, axis=1)
+    ops: dict[str, Op] = {"jnp.where": where, "jf.sequence_mask": ours}
     # A bare copy would be an identity, which JAX answers without touching the array.
     copy = Contender("copy (negation)", jax.jit(run(lambda x, _: -x, backward)), args, result=None)
     peer = Peer("torch masked_fill", functools.partial(start_torch, *args), requires="torch")
@@ -62,7 +64,7 @@ def looping(shape: Shape, backward: bool) -> list[Contender]:
 def other(name: str, shape: Shape, backward: bool) -> list[Contender]:
     """One op against its plain spellings."""
     ours = functools.partial(getattr(jf, f"sequence_{name}"), axis=1)
-    ops = {**PLAIN[name], f"jf.sequence_{name}": ours}
+    ops: dict[str, Op] = {**PLAIN[name], f"jf.sequence_{name}": ours}
     if name == "cross_entropy":
         args = arguments(shape, with_labels(ours), backward)
         ops = {label: with_labels(op) for label, op in ops.items()}
@@ -179,9 +181,12 @@ def one_hot_loss(logits: jax.Array, labels: jax.Array, lengths: jax.Array) -> ja
 
 
 def dense_attention(implementation: Any, qkv: Any, lengths: jax.Array) -> jax.Array:
-    keys = valid(qkv[1], lengths)[:, None, None, :, 0, 0]
-    mask = jnp.broadcast_to(keys, (len(lengths), 1, qkv[0].shape[1], keys.shape[-1]))
-    output = jax.nn.dot_product_attention(*qkv, mask=mask, implementation=implementation)
+    query, key, value = qkv
+    keys = valid(key, lengths)[:, None, None, :, 0, 0]
+    mask = jnp.broadcast_to(keys, (len(lengths), 1, query.shape[1], key.shape[1]))
+    output = jax.nn.dot_product_attention(
+        query, key, value, mask=mask, implementation=implementation
+    )
     return where(output, lengths)
 
 

@@ -5,19 +5,40 @@ can run on all slices at once (`steps`). The steps may be a scan's (`scans`) or 
 loop (`chains`, `rolling`). Constant fills of ragged windows become a select directly (`fills`).
 """
 
-from jaxopt_fuse._ir import Editor, Graph, rewrite_bodies
+import dataclasses
+
+from jaxopt_fuse._ir import Editor, Graph, Scan, rewrite_bodies
 from jaxopt_fuse._passes.masks.chains import rewrite_unrolled
 from jaxopt_fuse._passes.masks.fills import rewrite_fills
 from jaxopt_fuse._passes.masks.host import HostValues
-from jaxopt_fuse._passes.masks.scans import rewrite_loops
+from jaxopt_fuse._passes.masks.scans import note_while, rewrite_scan
 from jaxopt_fuse._passes.record import Context
 
 
 def run(graph: Graph, context: Context) -> Graph:
     """Rewrite the serial masking in `graph`, innermost loops first."""
-    graph = rewrite_bodies(graph, lambda body: run(body, context))
-    for rewrite in (rewrite_loops, rewrite_fills, rewrite_unrolled):
+    return _run(graph, HostValues(), context)
+
+
+def _run(graph: Graph, host: HostValues, context: Context) -> Graph:
+    scan_bodies = {Scan.of(node).body for node in graph.nodes if node.op == "scan"}
+    graph = rewrite_bodies(graph, lambda body: body if body in scan_bodies else run(body, context))
+    for rewrite in (_rewrite_loops, rewrite_fills, rewrite_unrolled):
         editor = Editor(graph)
-        rewrite(editor, HostValues(), context)
+        rewrite(editor, host, context)
         graph = editor.finish()
     return graph
+
+
+def _rewrite_loops(editor: Editor, host: HostValues, context: Context) -> None:
+    """Go through the scans in order: differentiation moves a body's indices into earlier ones."""
+    for node in editor.graph.nodes:
+        if node.op == "while":
+            note_while(node, context)
+        if node.op != "scan" or node.effects:
+            continue
+        scan = Scan.of(node)
+        inner = host.inside(scan.body.inputs[: scan.num_consts], node.inputs[: scan.num_consts])
+        rewritten = dataclasses.replace(scan, body=_run(scan.body, inner, context))
+        if not rewrite_scan(editor, host, context, rewritten) and rewritten.body is not scan.body:
+            editor.replace(node.outputs, editor.call(rewritten.emit, *node.inputs, like=node))

@@ -1,7 +1,7 @@
 """Index arithmetic, worked out in NumPy at compile time."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -66,9 +66,15 @@ _RULES: dict[str, Callable[..., np.ndarray]] = {
 class HostValues:
     """The contents of the small integer values that depend on no input."""
 
-    def __init__(self) -> None:
+    def __init__(self, same_as: Mapping[Value, Value] | None = None) -> None:
         self._known: dict[Value, np.ndarray | None] = {}
-        self._same_as: dict[Value, Value] = {}
+        self._same_as = dict(same_as or {})
+
+    def inside(self, inputs: Iterable[Value], operands: Iterable[Value]) -> "HostValues":
+        """The view from a body whose `inputs` are always these `operands`."""
+        inner = HostValues(self._same_as)
+        inner.equate(inputs, operands)
+        return inner
 
     def equate(self, old: Iterable[Value], new: Iterable[Value]) -> None:
         """Look `old` up as `new`: a backward loop takes its indices from the forward one."""

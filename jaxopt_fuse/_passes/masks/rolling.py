@@ -10,7 +10,7 @@ from jaxopt_fuse._ir import Constant, Node, Value
 from jaxopt_fuse._passes.masks.fills import as_fill, fill_windows
 from jaxopt_fuse._passes.masks.host import HostValues
 from jaxopt_fuse._passes.masks.steps import Lifted, Stacked, Steps, can_lift, is_inexact
-from jaxopt_fuse._passes.masks.windows import Block, Declined, Window, as_read
+from jaxopt_fuse._passes.masks.windows import Block, Declined, Read, Window, as_read, as_write
 
 _MAX_DEPTH = 64
 
@@ -54,17 +54,31 @@ class Roller:
 
     def _roll_reads(self, column: Column) -> Stacked | None:
         """The steps' slices of one array."""
-        arrays, windows = set(), []
+        arrays, reads = [], []
         for value in column:
             read = as_read(value, self.host.one_step)
             if read is None or value.node is None:
                 return None
-            arrays.add(self.sources.get(value.node, read.array))
-            windows.append(read.window)
-        if len(arrays) > 1:
+            arrays.append(self.sources.get(value.node, read.array))
+            reads.append(read)
+        if len(set(arrays)) == 1:
+            array = arrays[0]
+        elif all(map(self._differ_by_own_slice, reads, reads[1:])):
+            array = reads[0].array
+        else:
             return None
-        slices = self.steps.take(arrays.pop(), Block.of(windows))
+        slices = self.steps.take(array, Block.of([read.window for read in reads]))
         return self.steps.reshape(slices, column[0].shape)
+
+    def _differ_by_own_slice(self, read: Read, following: Read) -> bool:
+        """Whether the array changes only where it was just read, as a cotangent does."""
+        write = as_write(following.array, self.host.one_step)
+        return (
+            write is not None
+            and write.array is read.array
+            and write.window.sizes == read.window.sizes
+            and np.array_equal(write.window.starts, read.window.starts)
+        )
 
     def _roll_fills(self, column: Column, depth: int) -> Stacked | None:
         """`row.at[n:].set(v)` with an `n` for each step. A full row has no such write at all."""

@@ -25,35 +25,28 @@ _CARRIES_STATE = "a step uses what earlier steps carried over, not just its own 
 _UNKNOWN_INDEX = "an index is out of bounds, or not known at compile time"
 
 
-def rewrite_loops(editor: Editor, host: HostValues, context: Context) -> None:
-    """Replace each masking loop by its vectorised form."""
-    for node in editor.graph.nodes:
-        if node.op not in ("scan", "while") or not _looks_like_masking(node):
-            continue
-        try:
-            if node.op == "while":
-                raise Declined("its number of steps is not known at compile time")
-            scan = Scan.of(node)
-            if scan.length > 1:
-                _Loop(editor, host, scan).replace()
-                context.applied(node, f"vectorised a masking loop of {scan.length} steps")
-        except Declined as reason:
-            # A loop that merely multiplies is more likely a recurrence than failed masking.
-            if not _ops(node).isdisjoint({"select_n", *WRITES}):
-                context.declined(node, f"kept a loop: {reason}")
+def rewrite_scan(editor: Editor, host: HostValues, context: Context, scan: Scan) -> bool:
+    """Replace `scan` by its vectorised form if it is a masking loop, and say whether it was."""
+    ops = {node.op for node in scan.body.nodes}
+    only_masks = not ops.isdisjoint(MASKING) and all(map(_is_light, scan.body.nodes))
+    if scan.length < 2 or (ops.isdisjoint(WRITES) and not only_masks):
+        return False
+    try:
+        _Loop(editor, host, scan).replace()
+    except Declined as reason:
+        # A loop that merely multiplies is more likely a recurrence than failed masking.
+        if not ops.isdisjoint({"select_n", *WRITES}):
+            context.declined(scan.node, f"kept a loop: {reason}")
+        return False
+    context.applied(scan.node, f"vectorised a masking loop of {scan.length} steps")
+    return True
 
 
-def _looks_like_masking(loop: Node) -> bool:
-    """Whether `loop` writes slices, or does nothing heavier than select and multiply."""
-    ops = _ops(loop)
-    if not ops.isdisjoint(WRITES):
-        return True
-    is_light = all(_is_light(node) for body in bodies(loop) for node in body.nodes)
-    return loop.op == "scan" and is_light and not ops.isdisjoint(MASKING)
-
-
-def _ops(loop: Node) -> set[str]:
-    return {node.op for body in bodies(loop) for node in body.nodes}
+def note_while(loop: Node, context: Context) -> None:
+    """Record why a `while` that may be masking stays: its indices cannot be checked."""
+    nodes = [node for body in bodies(loop) for node in body.nodes]
+    if any(node.op in WRITES for node in nodes) and all(map(_is_light, nodes)):
+        context.declined(loop, "kept a loop: its number of steps is not known at compile time")
 
 
 def _is_light(node: Node) -> bool:

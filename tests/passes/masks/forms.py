@@ -60,6 +60,12 @@ def into_zeros(x, n):
     return lax.fori_loop(0, T, step, jnp.zeros_like(x))
 
 
+def copying(x, n, out):
+    for t in range(T):
+        out = out.at[:, t].set(masked_step(x[:, t], t, n))
+    return out
+
+
 def scan_with_counter(x, n):
     return lax.scan(lambda t, row: (t + 1, masked_step(row, t, n)), 0, x.swapaxes(0, 1))[1]
 
@@ -116,6 +122,7 @@ MASKING = {
     "unrolled over time": unrolled(in_place),
     "unrolled over batch": unrolled(one_row, range(B)),
     "unrolled backwards over some steps": unrolled(in_place, [4, 3, 2]),
+    "unrolled into zeros": lambda x, n: copying(x, n, jnp.zeros_like(x)),
     "unrolled twice": unrolled(in_place, [0, 1, 2, 0, 1, 2, 3]),
     "unrolled dynamic slices": unrolled(dynamic_slices),
     "unrolled with host lengths": unrolled(lambda x, t, n: in_place(x, t, LENGTHS)),

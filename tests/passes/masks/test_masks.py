@@ -145,6 +145,14 @@ def test_a_partly_masked_array_that_is_also_returned_is_kept():
     assert_same_bits(rewritten, fun, X, LENGTHS)
 
 
+def test_reading_the_original_leaves_one_backward_step_unmerged():
+    """JAX adds the gradient of the overwritten array between those of the first two steps."""
+    fun = with_backward(lambda x, n: forms.copying(x, n, x))
+    rewritten, graph, _ = masks(fun, X, LENGTHS, X)
+    assert (count_ops(graph, "scatter"), count_ops(graph, "gather")) == (0, 1)
+    assert_same_bits(rewritten, fun, X, LENGTHS, X)
+
+
 def test_the_gradient_of_a_fill_value_keeps_its_order_of_summation():
     def loss(value, x):
         step = lambda x, t, n: x.at[:, t].set(jnp.where((t < n)[:, None], x[:, t], value))
@@ -167,6 +175,15 @@ def test_loops_inside_loops_and_branches():
     rewritten, graph, decisions = masks(fun, X, LENGTHS)
     assert_vectorised(graph, decisions)
     assert_same_bits(rewritten, fun, X, LENGTHS)
+
+
+def test_a_loop_inside_a_differentiated_scan_over_layers():
+    def layers(x, n):
+        return lax.scan(lambda x, _: (jnp.sort(MASK_OVER_TIME(x, n)), None), x, length=2)[0]
+
+    rewritten, graph, _ = masks(with_backward(layers), X, LENGTHS, X)
+    assert [node.params["length"] for node in ir.walk(graph) if node.op == "scan"] == [2, 2]
+    assert_same_bits(rewritten, with_backward(layers), X, LENGTHS, X)
 
 
 def test_a_rewritten_loop_can_be_differentiated_and_mapped():
