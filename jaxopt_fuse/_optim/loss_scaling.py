@@ -10,7 +10,8 @@ import optax
 
 from jaxopt_fuse._optim.loss_scale_rule import ScaleRule
 from jaxopt_fuse._optim.loss_scale_state import LossScaleState, loss_scale_status
-from jaxopt_fuse._optim.loss_scale_trees import cast_like, select_tree
+from jaxopt_fuse._optim.loss_scale_select import select_tree
+from jaxopt_fuse._packing.api import plain_structure
 
 
 def loss_scaled(
@@ -212,20 +213,14 @@ def _varies(x: jax.Array, axis: str) -> bool:
 
 
 def _init_for_wide_gradients(tx: optax.GradientTransformationExtraArgs, params: Any) -> Any:
-    """The state of `tx`, in the dtypes that it will have once float32 gradients have arrived.
+    """The state of `tx` for float32 gradients, which is what half-precision parameters get.
 
-    The moments of half-precision parameters would otherwise change dtype on the first step, which
-    compiles the step twice and cannot be donated or carried by a scan.
+    Their moments would otherwise change dtype on the first step, which compiles the step twice and
+    cannot be donated or carried by a scan.
     """
-    state = tx.init(params)
-    if not any(map(_is_narrow, jax.tree.leaves(params))):
-        return state
-
-    def next_state(state: Any, params: Any) -> Any:
-        return tx.update(jax.tree.map(_widen, params), state, params)[1]
-
-    try:
-        later = jax.eval_shape(next_state, state, params)
-    except (TypeError, ValueError):  # `update` needs more than gradients, so it cannot be asked
-        return state
-    return cast_like(state, later)
+    if any(map(_is_narrow, jax.tree.leaves(params))):
+        state = tx.init(jax.tree.map(_widen, params))
+        # A `tx` that treats half precision specially has made its own arrangements.
+        if plain_structure(state) == plain_structure(jax.eval_shape(lambda: tx.init(params))):
+            return state
+    return tx.init(params)

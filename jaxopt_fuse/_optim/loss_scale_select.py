@@ -1,4 +1,4 @@
-"""Leaf-by-leaf operations on two versions of a state, either of which may be packed."""
+"""Choose between two versions of a state, either of which may be packed."""
 
 from typing import Any
 
@@ -30,12 +30,3 @@ def select_tree(skipped: jax.Array, old: Any, new: Any) -> Any:
 
     with jax.numpy_dtype_promotion("standard"):  # to the wider of two dtypes, which loses nothing
         return jax.tree.map_with_path(select, old, new)
-
-
-def cast_like(tree: Any, model: Any) -> Any:
-    """`tree`, with the dtypes and the packing of `model`, a tree of shapes."""
-
-    def cast(leaf: Any, like: Any) -> Any:
-        return leaf if getattr(leaf, "dtype", like.dtype) == like.dtype else leaf.astype(like.dtype)
-
-    return pack_like(jax.tree.map(cast, open_tree(tree), jax.eval_shape(open_tree, model)), model)
