@@ -14,7 +14,7 @@ from jaxopt_fuse._ir.editor import Editor
 from jaxopt_fuse._ir.emit import bind, emit
 from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value, literal
 from jaxopt_fuse._ir.source import source_line
-from jaxopt_fuse._ir.trace import read, trace
+from jaxopt_fuse._ir.trace import is_tracing, read, trace
 
 __all__ = [
     "Constant",
@@ -32,6 +32,7 @@ __all__ = [
     "is_partitioned",
     "is_pure",
     "is_split",
+    "is_tracing",
     "literal",
     "may_be_partitioned",
     "read",

@@ -14,7 +14,7 @@ from jax import lax
 from jaxopt_fuse._ir import versions
 from jaxopt_fuse._ir.editor import Editor
 from jaxopt_fuse._ir.emit import emit
-from jaxopt_fuse._ir.graph import Graph, Node, Value
+from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value
 from jaxopt_fuse._ir.primitives import CALLS, PURE
 from jaxopt_fuse._ir.trace import read
 
@@ -105,9 +105,9 @@ class Scan:
 
 
 def rewrite_bodies(graph: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:
-    """Apply `rewrite` to the body of each scan, while, cond and shard_map of `graph`.
+    """Apply `rewrite` to the body of each loop, branch, shard_map and recomputation in `graph`.
 
-    Nodes with effects, and the calls that we keep whole, are left as they are.
+    Nodes with effects, and calls with derivatives or shardings of their own, are left as they are.
     """
     editor = Editor(graph)
     for node in graph.nodes:
@@ -183,7 +183,33 @@ def _rewrite_shard_map(editor: Editor, node: Node, rewrite: _Rewrite) -> list[Va
     return None if rewritten is original else results
 
 
+def _rewrite_remat(editor: Editor, node: Node, rewrite: _Rewrite) -> list[Value] | None:
+    """Only a backward pass is entered: rewriting a forward one would change what it saves."""
+    if not node.params["differentiated"]:
+        return None
+    original = body(node.params["jaxpr"])
+    rewritten = rewrite(original)
+    if rewritten is original:
+        return None
+
+    def rerun(*operands: Any) -> Sequence[Any]:
+        # `jax.checkpoint` would lose the barrier that keeps XLA from undoing the recomputation.
+        traced = jax.make_jaxpr(jax.checkpoint(functools.partial(emit, rewritten)))(*operands)
+        inner = read(traced)
+        (fresh,) = (n for n in inner.nodes if n.op == "remat2")
+        barriers = node.params["prevent_cse"]
+        if isinstance(barriers, tuple):  # one for each operand, and the constants come first
+            barriers = (False,) * (len(fresh.inputs) - len(barriers)) + barriers
+        params = {**node.params, "jaxpr": fresh.params["jaxpr"], "prevent_cse": barriers}
+        given = dict(zip(inner.inputs, operands, strict=True))
+        arrays = [x.data if isinstance(x, Constant) else given[x] for x in fresh.inputs]
+        return node.primitive.bind(*arrays, **params)
+
+    return editor.call(rerun, *node.inputs, like=node)
+
+
 _REWRITERS = {
+    "remat2": _rewrite_remat,
     "scan": _rewrite_scan,
     "while": _rewrite_while,
     "cond": _rewrite_cond,

@@ -5,13 +5,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Literal
+from jax.extend.core import Literal, get_opaque_trace_state
 
 from jaxopt_fuse._ir import versions
 from jaxopt_fuse._ir.builder import Builder
 from jaxopt_fuse._ir.graph import Graph, Node, Origin, Value
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+
+
+with jax.core.eval_context():
+    _UNTRACED = get_opaque_trace_state()
+
+
+def is_tracing() -> bool:
+    """Whether some JAX transformation is active, even one that no argument shows."""
+    return get_opaque_trace_state() != _UNTRACED
 
 
 def trace(fun: Callable[..., Any], *avals: Any) -> Graph:

@@ -64,7 +64,7 @@ class Layout:
 
     @functools.cached_property
     def keys(self) -> tuple[str, ...]:
-        """A name for each bucket, then for each loose leaf, that ends in a digest of its content."""
+        """A name for each bucket, then for each loose leaf, ending in a digest of its content."""
         names = [jax.tree_util.keystr(path, simple=True, separator="/") for path in self.paths]
 
         def digest(members: Iterable[int]) -> str:
@@ -86,7 +86,8 @@ class Layout:
                 return index
         for bucket in self.buckets:
             for member in bucket.members:
-                if getattr(leaves[member], "dtype", None) != bucket.dtype:
+                leaf = leaves[member]
+                if getattr(leaf, "dtype", None) != bucket.dtype or is_split(jax.typeof(leaf)):
                     return member
         return None
 

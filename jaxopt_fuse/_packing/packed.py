@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxopt_fuse._ir import may_be_partitioned
 from jaxopt_fuse._packing import flat
 from jaxopt_fuse._packing.buffers import copy_leaf
 from jaxopt_fuse._packing.layout import Layout
@@ -90,7 +91,16 @@ def assemble(layout: Layout, arrays: Iterable[Any]) -> Packed:
 def pack_leaves(layout: Layout, leaves: Sequence[Any]) -> Packed:
     """Pack the leaves of a plain tree. The loose ones are shared, not copied."""
     buckets = [_join([leaves[member] for member in bucket.members]) for bucket in layout.buckets]
-    return assemble(layout, [*buckets, *(leaves[index] for index in layout.loose)])
+    loose = [leaves[index] for index in layout.loose]
+    return assemble(layout, [*map(_keep_replicated, buckets), *loose])
+
+
+def _keep_replicated(bucket: Any) -> Any:
+    """Stop XLA from partitioning a bucket, which would make each of its leaves a gather."""
+    aval = jax.typeof(bucket)
+    if not isinstance(bucket, jax.core.Tracer) or not may_be_partitioned(aval):
+        return bucket
+    return jax.lax.with_sharding_constraint(bucket, jax.NamedSharding(aval.sharding.mesh, jax.P()))
 
 
 def plain_leaves(packed: Packed, wanted: Iterable[int] | None = None) -> list[Any]:

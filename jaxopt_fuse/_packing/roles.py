@@ -23,7 +23,7 @@ _LAYERS_ANYWHERE = 5
 @dataclasses.dataclass(frozen=True)
 class _Parts:
     roles: list[range]
-    has_record: bool  # a named tuple is in here, which is how optimizers hold their state
+    has_record: bool  # holds a named tuple with leaves, as an optimizer's state does
 
 
 def find_roles(treedef: PyTreeDef, shapes: Sequence[Any]) -> list[range]:
@@ -34,7 +34,7 @@ def find_roles(treedef: PyTreeDef, shapes: Sequence[Any]) -> list[range]:
 def _parts(treedef: PyTreeDef, start: int, shapes: Sequence[Any]) -> _Parts:
     whole = [range(start, start + treedef.num_leaves)] if treedef.num_leaves else []
     node = treedef.node_data()
-    if node is None:
+    if node is None or not whole:
         return _Parts(whole, False)
     kind, keys = node
     children = treedef.children()

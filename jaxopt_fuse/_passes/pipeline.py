@@ -1,11 +1,11 @@
 """Runs the passes in order, and carries on without one that fails."""
 
 import dataclasses
-import importlib
 import warnings
 from collections.abc import Callable, Collection, Iterable
 
 from jaxopt_fuse._ir import Graph, may_be_partitioned, verify, walk
+from jaxopt_fuse._passes import buckets, budget, loops, masks
 from jaxopt_fuse._passes.record import Context, UserError
 
 Pass = Callable[[Graph, Context], Graph]
@@ -13,27 +13,21 @@ Pass = Callable[[Graph, Context], Graph]
 DEFAULT_PASSES = ("masks", "loops", "buckets")
 
 
-def _find(name: str) -> Pass:
-    def run(graph: Graph, context: Context) -> Graph:
-        try:
-            module = importlib.import_module(f"jaxopt_fuse._passes.{name}")
-        except ModuleNotFoundError:
-            return graph
-        return module.run(graph, context) if hasattr(module, "run") else graph
-
-    return run
-
-
 # Masking loops go first, so that they are not taken for RNNs. Loops are cut into blocks before
 # the blocks are rewritten, and buckets come last, since a packed carry makes more of them.
-PASSES: dict[str, Pass] = {name: _find(name) for name in ("masks", "budget", "loops", "buckets")}
+PASSES: dict[str, Pass] = {
+    "masks": masks.run,
+    "budget": budget.run,
+    "loops": loops.run,
+    "buckets": buckets.run,
+}
 
 
 def check_passes(passes: Iterable[str]) -> tuple[str, ...]:
     """Validate the `passes` argument of `jit` and `rewrite`."""
     if isinstance(passes, str) or not isinstance(passes, Iterable):
         raise TypeError(
-            f"passes must be a tuple of names, such as ('buckets',), or () for none; got {passes!r}."
+            f"passes must be a tuple of names, like ('buckets',), or () for none; got {passes!r}."
         )
     passes = tuple(passes)
     for name in passes:
@@ -44,6 +38,9 @@ def check_passes(passes: Iterable[str]) -> tuple[str, ...]:
 
 def optimize(graph: Graph, passes: Collection[str], context: Context) -> Graph:
     """Run the named passes on `graph`, adding their decisions to `context.decisions`."""
+    if _has_symbolic_shapes(graph):
+        dataclasses.replace(context, pass_name="all").declined(None, "some shapes are symbolic")
+        return graph
     context = dataclasses.replace(
         context, auto_sharded=context.auto_sharded or _is_auto_sharded(graph)
     )
@@ -84,3 +81,8 @@ def _is_auto_sharded(graph: Graph) -> bool:
             return True
         avals.update(value.aval for value in node.inputs)
     return any(map(may_be_partitioned, avals))
+
+
+def _has_symbolic_shapes(graph: Graph) -> bool:
+    shapes = {value.shape for node in graph.nodes for value in (*node.inputs, *node.outputs)}
+    return not all(isinstance(length, int) for shape in shapes for length in shape)

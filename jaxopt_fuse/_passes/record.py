@@ -1,8 +1,13 @@
 """What a pass is told about the program, and where it writes down what it did."""
 
 import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax
 
 from jaxopt_fuse._ir import Node, source_line
+from jaxopt_fuse._packing.buffers import is_concrete
 
 
 class UserError(ValueError):
@@ -45,3 +50,14 @@ class Context:
     def _record(self, applied: bool, node: Node | None, message: str) -> None:
         source = "" if node is None else source_line(node)
         self.decisions.append(Decision(self.pass_name, applied, message, source))
+
+
+def platform_of(leaves: Iterable[Any], chosen: Any = None) -> str:
+    """Where a call on `leaves` will run, unless a device or backend was `chosen` for it."""
+    placed = (x for x in leaves if is_concrete(x) and not x.is_deleted() and x.committed)
+    place = (
+        chosen
+        or next((next(iter(leaf.devices())) for leaf in placed), None)
+        or jax.config.jax_default_device  # type: ignore[attr-defined]
+    )
+    return (place if isinstance(place, jax.Device) else jax.local_devices(None, place)[0]).platform

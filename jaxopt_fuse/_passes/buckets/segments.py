@@ -25,7 +25,7 @@ def expand(scalars: Any, sizes: Sequence[int]) -> Any:
 
 
 def selector(chosen: Sequence[bool], sizes: Sequence[int]) -> Any:
-    """True over the chosen segments. It is made of broadcasts, so no constant of its size exists."""
+    """True over the chosen segments. It is made of broadcasts, so it is never a large constant."""
     runs = itertools.groupby(zip(chosen, sizes, strict=True), key=lambda pair: pair[0])
     return join([lax.broadcast(np.bool_(flag), (sum(n for _, n in run),)) for flag, run in runs])
 

@@ -37,7 +37,7 @@ def is_ordinary(value: Value) -> bool:
 def operation(value: Value) -> Hashable | None:
     """The elementwise operation behind `value`, if it would work on flattened operands too."""
     node = value.node
-    if node is None or not (node.op in ELEMENTWISE or node.op == "pvary"):
+    if node is None or not _is_elementwise(node):
         return None
     if node.params.get("sharding") is not None:
         return None
@@ -45,6 +45,12 @@ def operation(value: Value) -> Hashable | None:
         return None
     dtypes = tuple(operand.dtype for operand in node.inputs)
     return node.op, dtypes, node.origin.context, *node.params.items()
+
+
+def _is_elementwise(node: Node) -> bool:
+    if node.op == "bitcast_convert_type":
+        return node.inputs[0].shape == node.outputs[0].shape
+    return node.op in ELEMENTWISE or node.op == "pvary"
 
 
 def operands(value: Value) -> list[Value]:

@@ -78,7 +78,8 @@ class Widener:
                 scalars = yield Row(row.members, (1,) * len(row.sizes))
                 expand = functools.partial(_expand, sizes=row.sizes)
                 return self.editor.call(expand, scalars, like=like)[0]
-        kinds = [self._kind(*pair) for pair in zip(row.members, row.sizes, strict=True)]
+        widest = max(row.sizes)
+        kinds = [self._kind(*pair, widest) for pair in zip(row.members, row.sizes, strict=True)]
         distinct = set(kinds) - {None}
         if distinct == {"copy"}:
             return self.store.gather(row.members, row.sizes, like)
@@ -90,14 +91,16 @@ class Widener:
             return (yield from self._apply(row))
         return (yield from self._by_kind(row, kinds, like))
 
-    def _kind(self, member: Value | None, size: int) -> Hashable:
+    def _kind(self, member: Value | None, size: int, widest: int) -> Hashable:
         """How to get a member: by its operation, as a "scalar", or as a "copy" of what is there."""
         if member is None:
             return None
         if member.size < size:
             return "scalar"
         # Going above a function of two outside arrays would need two concatenations for one.
-        worthwhile = member in self.survey.anchored or member in self.survey.sources
+        # A scalar leaf cannot tell its own operands from shared ones, so it follows the others.
+        survey = self.survey
+        worthwhile = member in survey.anchored or member in survey.sources or size == 1 < widest
         if member in self.store.held or not worthwhile:
             return "copy"
         return self.survey.operation(member) or "copy"

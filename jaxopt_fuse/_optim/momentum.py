@@ -1,0 +1,64 @@
+"""Momentum, with PaddlePaddle's rule."""
+
+import math
+import numbers
+
+import optax
+from jax.typing import ArrayLike
+
+from jaxopt_fuse._optim.fuse import fuse
+
+
+def momentum(
+    learning_rate: optax.ScalarOrSchedule,
+    momentum: ArrayLike = 0.9,
+    *,
+    nesterov: bool = False,
+    weight_decay: ArrayLike = 0.0,
+    rescale_grad: ArrayLike = 1.0,
+) -> optax.GradientTransformationExtraArgs:
+    """Gradient descent with momentum, on flat buffers.
+
+    ::
+
+        g = grad * rescale_grad + weight_decay * p
+        v = momentum * v + g
+        p = p - learning_rate * (g + momentum * v if nesterov else v)
+
+    Args:
+      learning_rate: A number, or a schedule: a function of the number of steps taken.
+      momentum: The share of the velocity that each step keeps.
+      nesterov: Whether to look ahead along the new velocity.
+      weight_decay: The L2 coefficient. Unless it is 0, `update` needs `params`.
+      rescale_grad: A factor on the gradient alone, such as one over the batch size.
+
+    Raises:
+      ValueError: If a setting is negative or not finite.
+
+    >>> tx = jf.momentum(0.5, 0.9)
+    >>> params = {"w": jnp.ones(2), "b": jnp.ones(1)}
+    >>> updates, state = tx.update(params, tx.init(params))
+    >>> updates["b"]
+    Array([-0.5], dtype=float32)
+    """
+    settings = {
+        "learning_rate": learning_rate,
+        "momentum": momentum,
+        "weight_decay": weight_decay,
+        "rescale_grad": rescale_grad,
+    }
+    for name, setting in settings.items():
+        if isinstance(setting, numbers.Real):
+            if not 0 <= float(setting) < math.inf:
+                raise ValueError(f"{name} must be finite and not negative; got {setting}.")
+        elif not hasattr(setting, "dtype") and not (name == "learning_rate" and callable(setting)):
+            raise TypeError(f"{name} must be a number; got {setting!r}.")
+    decays = not (isinstance(weight_decay, numbers.Real) and weight_decay == 0)
+    return fuse(
+        optax.chain(
+            optax.scale(rescale_grad),
+            optax.add_decayed_weights(weight_decay) if decays else optax.identity(),
+            optax.trace(momentum, nesterov),
+            optax.scale_by_learning_rate(learning_rate),
+        )
+    )

@@ -1,0 +1,127 @@
+"""`jit` and `rewrite`."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
+
+import jax
+
+from jaxopt_fuse._passes.pipeline import DEFAULT_PASSES
+from jaxopt_fuse._step.capture import mimic
+from jaxopt_fuse._step.jitted import Jitted
+from jaxopt_fuse._step.options import Options, require_callable
+from jaxopt_fuse._step.plan import make_plan
+from jaxopt_fuse._step.signature import Arguments
+from jaxopt_fuse._step.static import show_statics, static
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Decorator(Protocol):
+    def __call__(self, fun: Callable[P, R], /) -> Jitted[P, R]: ...
+
+
+@overload
+def jit(
+    fun: Callable[P, R],
+    /,
+    *,
+    passes: Iterable[str] = ...,
+    memory_budget: int | str | None = ...,
+    debug: bool = ...,
+    **jax_jit_options: Any,
+) -> Jitted[P, R]: ...
+@overload
+def jit(
+    fun: None = None,
+    /,
+    *,
+    passes: Iterable[str] = ...,
+    memory_budget: int | str | None = ...,
+    debug: bool = ...,
+    **jax_jit_options: Any,
+) -> Decorator: ...
+def jit(
+    fun: Callable[..., Any] | None = None,
+    /,
+    *,
+    passes: Iterable[str] = DEFAULT_PASSES,
+    memory_budget: int | str | None = None,
+    debug: bool = False,
+    **jax_jit_options: Any,
+) -> Any:
+    """`jax.jit` for train steps: the same results, in less time and memory.
+
+    The function is traced, rewritten by the `passes`, and compiled by XLA. It sees any `Packed`
+    argument as its plain tree, and a result of the same structure and types comes back packed.
+    Leaves that are not arrays are static.
+
+    An argument whose next value the function returns is donated: its buffers are reused for the
+    result, and it cannot be used after the call. Take a `snapshot` to keep one.
+
+    Args:
+      fun: The function. Leave it out to get a decorator.
+      passes: Any of "masks", "loops" and "buckets". They always run in that order.
+      memory_budget: "sqrt", or a number of bytes for each differentiated scan, which then keeps
+        checkpoints and recomputes the steps between them.
+      debug: Run the function's own operations one at a time, donate nothing, and name the
+        operation and line where an error or the first NaN arises.
+      **jax_jit_options: Any keyword of `jax.jit`. Giving `donate_argnums` or `donate_argnames`
+        replaces automatic donation, so `donate_argnums=()` turns it off.
+
+    Returns:
+      A callable with `lower`, `trace`, `eval_shape` and `clear_cache`, as from `jax.jit`.
+
+    >>> @jf.jit
+    ... def step(params, x):
+    ...     grads = jax.grad(lambda p: jnp.sum((x @ p["w"] + p["b"]) ** 2))(params)
+    ...     return jax.tree.map(lambda p, g: p - 0.25 * g, params, grads)
+    >>> params = jf.pack({"w": jnp.ones((2, 1)), "b": jnp.zeros(1)})
+    >>> params = step(params, jnp.ones((1, 2)))
+    >>> params["b"]
+    Array([-1.], dtype=float32)
+    """
+    options = Options.checked(passes, memory_budget, debug, **jax_jit_options)
+
+    def decorate(fun: Callable[P, R], /) -> Jitted[P, R]:
+        require_callable(fun, "jit")
+        return Jitted(fun, options)
+
+    return decorate if fun is None else decorate(fun)
+
+
+def rewrite(
+    fun: Callable[P, R],
+    *,
+    passes: Iterable[str] = DEFAULT_PASSES,
+    memory_budget: int | str | None = None,
+) -> Callable[P, R]:
+    """The rewrites of `jit` alone, for use under your own `jax.jit`, `nnx.jit` or `shard_map`.
+
+    `Packed` arguments and results work as under `jit`. Nothing is compiled, cached or donated, and
+    only JAX arrays are traced, so the caller's static arguments stay static.
+
+    Args:
+      fun: The function.
+      passes: As for `jit`.
+      memory_budget: As for `jit`.
+
+    >>> decay = jax.jit(jf.rewrite(lambda tree: jax.tree.map(lambda x: x / 2, tree)))
+    >>> decay(jf.pack([jnp.ones(1), jnp.ones(2)]))[1]
+    Array([0.5, 0.5], dtype=float32)
+    """
+    require_callable(fun, "rewrite")
+    options = Options.checked(passes, memory_budget)
+
+    @mimic(fun)
+    def rewritten(*args: Any, **kwargs: Any) -> Any:
+        given = Arguments(args, kwargs)
+        call = given.map(lambda _, tree: jax.tree.map(_hide_unless_array, tree))
+        context = options.context(jax.tree.leaves(call.values()))
+        return show_statics(make_plan(fun, call, options.passes, context, donate=False).run(call))
+
+    return rewritten
+
+
+def _hide_unless_array(leaf: Any) -> Any:
+    return leaf if isinstance(leaf, jax.Array | jax.core.Tracer) else static(leaf)

@@ -1,0 +1,105 @@
+"""Decides which arguments to donate: those whose next value the function returns.
+
+A wrong donation deletes the user's data and a missed one only costs time, so doubt means no.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+
+from jax.tree_util import treedef_is_leaf
+
+from jaxopt_fuse._ir import Value
+from jaxopt_fuse._step.capture import Capture, Part
+from jaxopt_fuse._step.signature import Key
+from jaxopt_fuse._step.succession import Evidence, Succession
+
+
+@dataclasses.dataclass(frozen=True)
+class Donation:
+    donated: bool
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class _Match:
+    """The result leaves that would replace an argument, and the evidence for each of its leaves."""
+
+    results: frozenset[int]
+    evidence: list[Evidence]
+
+    @property
+    def best(self) -> Evidence:
+        return max(self.evidence, default=Evidence.UNCHANGED)
+
+
+def decide(capture: Capture, succession: Succession) -> dict[Key, Donation]:
+    """A verdict for each argument that holds an array."""
+    arguments = {
+        key: part
+        for key, part in capture.arguments.items()
+        if any(isinstance(capture.inputs[leaf], Value) for leaf in part.leaves)
+    }
+    matcher = _Matcher(capture, succession)
+    matches = {key: match for key, part in arguments.items() if (match := matcher.match(part))}
+    verdicts = dict.fromkeys(arguments, Donation(False, "its next value is not returned"))
+    # One array that happens to look like `x - 0.1 * y` does not make a function an update.
+    certain = sum(match.evidence.count(Evidence.CERTAIN) for match in matches.values())
+    is_update = certain >= (1 if succession.has_gradient else 2)
+    structures = collections.Counter(part.treedef for part in arguments.values())
+    contenders = {}
+    for key, match in matches.items():
+        treedef = arguments[key].treedef
+        is_distinct = structures[treedef] == 1 and not treedef_is_leaf(treedef)
+        if match.best == Evidence.UNCHANGED:
+            verdicts[key] = Donation(False, "it is returned without an update")
+        elif not is_update:
+            verdicts[key] = Donation(False, "the function does not look like a training step")
+        elif match.best == Evidence.POSSIBLE and not is_distinct:
+            verdicts[key] = Donation(False, "a result depends on it, but may not be its next value")
+        else:
+            contenders[key] = (treedef.num_nodes, match.best)
+    return verdicts | dict(_share_out(contenders, matches))
+
+
+def _share_out(
+    ranks: dict[Key, tuple[int, Evidence]], matches: dict[Key, _Match]
+) -> Iterator[tuple[Key, Donation]]:
+    """Give each result to the argument with the largest structure, then the best evidence."""
+    claims: dict[int, list[tuple[int, Evidence]]] = {}
+    for key, rank in ranks.items():
+        for result in matches[key].results:
+            claims.setdefault(result, []).append(rank)
+    for key, rank in ranks.items():
+        if all(sum(other >= rank for other in claims[r]) == 1 for r in matches[key].results):
+            yield key, Donation(True, "its next value is returned")
+        else:
+            yield key, Donation(False, "the result that it matches may replace another argument")
+
+
+class _Matcher:
+    def __init__(self, capture: Capture, succession: Succession) -> None:
+        self._capture = capture
+        self._links = succession.links
+        self._results = {part for _, part in capture.result.walk()}
+
+    def match(self, part: Part) -> _Match | None:
+        """The subtree of the result that best succeeds `part`, or else one for each child."""
+        by_shift: dict[int, list[Evidence]] = {}
+        for leaf in part.leaves:
+            for result, evidence in self._links.get(leaf, {}).items():
+                by_shift.setdefault(result - leaf, []).append(evidence)
+        for shift in sorted(by_shift, key=lambda shift: -sum(by_shift[shift])):
+            result = Part(part.start + shift, part.treedef)
+            if result in self._results and self._capture.same_types(part, result.start):
+                return _Match(frozenset(result.leaves), by_shift[shift])
+        # Taking a container apart is safe only if every piece of it is replaced.
+        found = []
+        for child in part.children() if by_shift else ():
+            if (match := self.match(child)) is None:
+                return None
+            found.append(match)
+        if not found or any(match.best == Evidence.UNCHANGED for match in found):
+            return None
+        results = frozenset().union(*(match.results for match in found))
+        return _Match(results, [evidence for match in found for evidence in match.evidence])

@@ -1,0 +1,47 @@
+"""The user's function with its options: which arguments are static, and how to plan a call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxopt_fuse._passes.record import Context
+from jaxopt_fuse._step.options import Options
+from jaxopt_fuse._step.plan import Plan, make_plan
+from jaxopt_fuse._step.signature import Arguments, Key, Signature, resolve
+from jaxopt_fuse._step.static import hide_statics, is_static, static
+
+
+class Step:
+    def __init__(self, fun: Callable[..., Any], options: Options) -> None:
+        self.fun = fun
+        self.options = options
+        self.signature = Signature(fun)
+        given = options.jax_options.get
+        self._static = self.signature.select(given("static_argnums"), given("static_argnames"))
+        self._donated = self.signature.select(given("donate_argnums"), given("donate_argnames"))
+
+    def static_keys(self, call: Arguments) -> frozenset[Key]:
+        return resolve(self._static, call)
+
+    def donated_by_hand(self, call: Arguments) -> frozenset[Key]:
+        return resolve(self._donated, call)
+
+    def dynamic(self, call: Arguments) -> list[Any]:
+        """The arguments that the user did not declare static."""
+        static_keys = self.static_keys(call)
+        return [tree for key, tree in call.items() if key not in static_keys]
+
+    def hide_static_leaves(self, call: Arguments) -> Arguments:
+        """`call` as `jax.jit` can take it; the same object if it already could."""
+        static_keys, name = self.static_keys(call), self.signature.name
+        hidden = call.map(lambda key, x: x if key in static_keys else hide_statics(x, name(key)))
+        unchanged = all(a is b for a, b in zip(hidden.values(), call.values(), strict=True))
+        return call if unchanged else hidden
+
+    def hide_static_arguments(self, call: Arguments) -> Arguments:
+        static_keys = self.static_keys(call)
+        return call.map(lambda key, x: static(x) if key in static_keys and not is_static(x) else x)
+
+    def plan(self, call: Arguments, context: Context, *, donate: bool) -> Plan:
+        """Trace and rewrite a call whose static leaves are hidden. It consumes no argument."""
+        passes = () if self.options.debug else self.options.passes
+        return make_plan(self.fun, self.hide_static_arguments(call), passes, context, donate=donate)
