@@ -82,8 +82,9 @@ def least_bytes(costs: Costs, *, min_depth: int = 0) -> int:
 def choose_plan(costs: Costs, budget: Literal["sqrt"] | int, *, min_depth: int = 0) -> Plan | None:
     """Return the plan that meets `budget` with the least recomputation, or None if none does."""
     if budget == "sqrt":
-        plan = _fastest_lean(costs, list(_plans(costs.length, 1)))
-        return plan if min_depth or costs.total(plan) < costs.total(()) else ()
+        plain = costs.total(())
+        saving = [plan for plan in _plans(costs.length, 1) if min_depth or costs.total(plan) < plain]
+        return _fastest_lean(costs, saving) if saving else ()
     for depth in range(min_depth, _MAX_DEPTH + 1):
         fitting = [plan for plan in _plans(costs.length, depth) if costs.total(plan) <= budget]
         if fitting:
