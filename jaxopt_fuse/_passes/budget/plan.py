@@ -83,7 +83,9 @@ def choose_plan(costs: Costs, budget: Literal["sqrt"] | int, *, min_depth: int =
     """Return the plan that meets `budget` with the least recomputation, or None if none does."""
     if budget == "sqrt":
         plain = costs.total(())
-        saving = [plan for plan in _plans(costs.length, 1) if min_depth or costs.total(plan) < plain]
+        saving = [
+            plan for plan in _plans(costs.length, 1) if min_depth or costs.total(plan) < plain
+        ]
         return _fastest_lean(costs, saving) if saving else ()
     for depth in range(min_depth, _MAX_DEPTH + 1):
         fitting = [plan for plan in _plans(costs.length, depth) if costs.total(plan) <= budget]
