@@ -11,6 +11,7 @@ import optax
 from jaxopt_fuse._optim.loss_scale_rule import ScaleRule
 from jaxopt_fuse._optim.loss_scale_state import LossScaleState, loss_scale_status
 from jaxopt_fuse._optim.loss_scale_select import select_tree
+from jaxopt_fuse._optim.transformation import require_transformation
 from jaxopt_fuse._packing.api import plain_structure
 
 
@@ -58,9 +59,7 @@ def loss_scaled(
         >>> updates.tolist(), float(jf.loss_scale_status(state).scale)
         ([0.0, 0.0], 512.0)
     """
-    if not (hasattr(tx, "init") and hasattr(tx, "update")):
-        raise TypeError(f"`tx` must be an optax transformation such as optax.adam(1e-3): {tx!r}")
-    inner = optax.with_extra_args_support(tx)
+    inner = require_transformation(tx, "loss_scaled")
     rule = ScaleRule.checked(
         initial_scale=initial_scale,
         growth_factor=growth_factor,
