@@ -16,6 +16,7 @@ from typing import Any
 import jax
 
 from examples.benchmarks import report, workloads
+from examples.benchmarks.case import Case
 from examples.benchmarks.race import Race
 from examples.benchmarks.timing import memory_bandwidth
 
@@ -27,6 +28,11 @@ def workload_names() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(workloads.__path__))
 
 
+def cases_of(workload: str, tiny: bool) -> list[Case]:
+    """The cases of a workload. None of them is built yet."""
+    return list(importlib.import_module(f"{workloads.__name__}.{workload}").cases(tiny))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Return 0 if every contender ran and agreed with its baseline, else 1."""
     parser = _parser()
@@ -36,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     cases = [
         (name, case)
         for name in dict.fromkeys(options.names)
-        for case in importlib.import_module(f"{workloads.__name__}.{name}").cases(options.tiny)
+        for case in cases_of(name, options.tiny)
         if not options.case or any(text in f"{name}/{case.name}" for text in options.case)
     ]
     if not cases:

@@ -87,6 +87,6 @@ def _shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
 
 def _holds_packed(tree: Any) -> bool:
     def is_packed(node: Any) -> bool:
-        return type(node).__name__ == "Packed"
+        return isinstance(node, jf.Packed)
 
     return any(map(is_packed, jax.tree.leaves(tree, is_leaf=is_packed)))

@@ -12,22 +12,22 @@ from examples.benchmarks.workloads import rnn, step, sweep, update
 from examples.models.rnn import StackedRNN
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        "update/gpt2/momentum",
-        "step/cpu-mlp",
-        "rnn/cpu/gru",
-        "padding_rnn/large",
-        "overhead/call",
-        "overhead/trace/4-leaves",
-    ],
-)
-def test_contenders_agree_and_compile_once(case, tmp_path):
+# Unless named here, a workload is represented by its first case, with every contender.
+SELECTIONS = {
+    "update": ["--case", "gpt2/momentum"],
+    "rnn": ["--case", "cpu/gru"],
+    "padding_rnn": ["--only", "donated", "packed"],
+    "overhead": ["--case", "call", "4-leaves"],
+}
+
+
+@pytest.mark.parametrize("name", cli.workload_names())
+def test_contenders_agree_and_compile_once(name, tmp_path):
     path = tmp_path / "results.json"
-    flags = ["--case", case, "--tiny", "--seconds", "0.001", "--json", str(path)]
-    assert cli.main([case.split("/")[0], *flags]) == 0
-    (record,) = json.loads(path.read_text())["cases"]
+    first, *_ = cli.cases_of(name, tiny=True)
+    selection = SELECTIONS.get(name, ["--case", f"{name}/{first.name}"])
+    assert cli.main([name, *selection, "--tiny", "--seconds", "0.001", "--json", str(path)]) == 0
+    record = json.loads(path.read_text())["cases"][0]
     measured = [row for row in record["contenders"] if "skipped" not in row]
     assert len(measured) >= 2
     assert [row["late_compiles"] for row in measured] == [0] * len(measured)
