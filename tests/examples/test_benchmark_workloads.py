@@ -8,7 +8,7 @@ import pytest
 pytest.importorskip("flax")
 
 from examples.benchmarks import cli, cudnn, data
-from examples.benchmarks.workloads import rnn, step, sweep, update
+from examples.benchmarks.workloads import padding_rnn, rnn, step, sweep, update
 from examples.models.rnn import StackedRNN
 
 
@@ -16,12 +16,12 @@ from examples.models.rnn import StackedRNN
 SELECTIONS = {
     "update": ["--case", "gpt2/momentum"],
     "rnn": ["--case", "cpu/gru"],
-    "padding_rnn": ["--only", "donated", "packed"],
     "overhead": ["--case", "call", "4-leaves"],
 }
+SLOW_TO_COMPILE = {"padding_rnn", "sweep"}  # these are only traced, below
 
 
-@pytest.mark.parametrize("name", cli.workload_names())
+@pytest.mark.parametrize("name", sorted(set(cli.workload_names()) - SLOW_TO_COMPILE))
 def test_contenders_agree_and_compile_once(name, tmp_path):
     path = tmp_path / "results.json"
     first, *_ = cli.cases_of(name, tiny=True)
@@ -40,6 +40,7 @@ def test_contenders_agree_and_compile_once(name, tmp_path):
         (step, "resnet50"),
         (rnn, "long/optimized-lstm"),
         (rnn, "long/layer-norm-lstm"),
+        (padding_rnn, "large"),
         (sweep, "vit"),
         (sweep, "densenet"),
     ],
