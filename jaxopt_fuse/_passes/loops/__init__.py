@@ -67,6 +67,8 @@ def _shrink_residuals(loops: list[Loop], graph: ir.Graph, context: Context) -> l
                 forward, backward, residuals.private_ys(forward, backward, graph)
             )
             if pair is not None:
+                if context.platform == "gpu" and not context.auto_sharded:
+                    pair = residuals.join(*pair)
                 loops[index], loops[later] = pair
                 context.applied(
                     forward.node,
@@ -83,7 +85,7 @@ def _implementation(loop: Loop, graph: ir.Graph, context: Context, resident: int
     if not context.auto_sharded and not isinstance(context.memory_budget, int):
         reshaped = matmuls.separate(reshaped)
         if context.platform == "gpu":
-            reshaped = matmuls.merge(reshaped)
+            reshaped = matmuls.align(matmuls.merge(reshaped))
     plan = make_plan(reshaped)
     disposable = {x for x in loop.xs if _is_disposable(x, loop, graph)}
     schedule = costs.choose_schedule(plan, disposable, resident, context.platform)

@@ -27,7 +27,7 @@ def in_blocks(
 def _in_uneven_blocks(
     steps: Steps, carry: Any, xs: list[Any], length: int, block: int, reverse: bool
 ) -> tuple[Any, list[Any]]:
-    """Reads and writes in place: cutting the odd steps off and joining them on would copy it all."""
+    """Works in place, since cutting the odd steps off and joining them on copies everything."""
     count, odd = divmod(length, block)
 
     def advance(carry: Any, start: Any, size: int) -> tuple[Any, list[Any]]:

@@ -69,7 +69,7 @@ def choose_schedule(
     loop = plan.loop
     in_use = max(resident, nbytes([*loop.operands, *loop.ys]))
     spare = loop.freed + max(int(_SPARE_SHARE * in_use), _NEGLIGIBLE_BYTES)
-    unroll = loop.scan.unroll if loop.scan.unroll != 1 else _best_unroll(loop, platform)
+    unroll = loop.scan.unroll if loop.scan.unroll != 1 else _best_unroll(plan, platform)
 
     xs = [inner for inner, outer in zip(loop.step_xs, loop.xs, strict=True) if outer in disposable]
     extra = peak_bytes(plan, xs) - nbytes([*xs, *loop.step_ys])
@@ -81,7 +81,7 @@ def choose_schedule(
         block = _divisor_near(loop.length, fits, multiple_of=max(unroll, 1))
     if loop.scan.unroll == 1:
         unroll = _divisor_near(block, min(unroll, block))
-    return Schedule(block, unroll)
+    return Schedule(block, unroll, fenced=platform == "gpu" and unroll != 1)
 
 
 def _divisor_near(length: int, most: int, multiple_of: int = 1) -> int:
@@ -90,13 +90,14 @@ def _divisor_near(length: int, most: int, multiple_of: int = 1) -> int:
     return max(sizes, key=lambda size: (length % size == 0, size % multiple_of == 0))
 
 
-def _best_unroll(loop: Loop, platform: str) -> int:
+def _best_unroll(plan: Plan, platform: str) -> int:
     if platform != "gpu":
         return 1
-    seconds = 2 * _KERNEL_SECONDS
+    loop, seconds = plan.loop, 0.0
     for node in loop.body.nodes:
         if node.op in MATMULS and loop.is_recurrent(node):
             values = [*node.inputs, *node.outputs]
             flops = 2 * math.sqrt(math.prod(value.size for value in values))
             seconds += max(flops / _FLOPS, nbytes(values) / _BYTES_PER_SECOND)
+    seconds = 2 * _KERNEL_SECONDS + seconds / max(len(plan.stages), 1)
     return max(1, min(_MOST_UNROLLED, math.ceil(_TURN_SECONDS / seconds)))

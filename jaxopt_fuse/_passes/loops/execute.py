@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._passes.loops.blocks import in_blocks
+from jaxopt_fuse._passes.loops.kernels import emit_fenced
 from jaxopt_fuse._passes.loops.loop import Loop
 from jaxopt_fuse._passes.loops.plan import Plan, Stage
 from jaxopt_fuse._passes.loops.sums import add_up, widen
@@ -18,10 +19,14 @@ from jaxopt_fuse._passes.loops.sums import add_up, widen
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """How many steps are vectorised at a time, and how many make one turn of a loop."""
+    """How many steps are vectorised at a time, and how many make one turn of a loop.
+
+    `fenced` says whether to keep XLA from fusing one step of a turn with the next.
+    """
 
     block: int
     unroll: int
+    fenced: bool
 
 
 def execute(plan: Plan, schedule: Schedule, *operands: Any) -> list[Any]:
@@ -32,7 +37,7 @@ def execute(plan: Plan, schedule: Schedule, *operands: Any) -> list[Any]:
     carry = [widen(c) if index in plan.sums.terms else c for index, c in enumerate(carry)]
 
     def steps(carry: list[Any], xs: list[Any], length: int) -> tuple[list[Any], list[Any]]:
-        return _Block(plan, schedule.unroll, fixed, length).run(carry, xs)
+        return _Block(plan, schedule, fixed, length).run(carry, xs)
 
     carry, ys = in_blocks(steps, carry, xs, loop.length, schedule.block, loop.scan.reverse)
     return [_conform(a, value) for a, value in zip([*carry, *ys], loop.results, strict=True)]
@@ -66,10 +71,10 @@ def _invariants(plan: Plan, consts: Sequence[Any]) -> dict[ir.Value, Any]:
 class _Block:
     """Some consecutive steps. `stacked` holds, by value of the body, its array over those steps."""
 
-    def __init__(self, plan: Plan, unroll: int, fixed: dict[ir.Value, Any], length: int) -> None:
+    def __init__(self, plan: Plan, schedule: Schedule, fixed: dict[ir.Value, Any], length: int) -> None:
         self.plan = plan
         self.loop = plan.loop
-        self.unroll = unroll
+        self.schedule = schedule
         self.fixed = fixed
         self.length = length
         self.stacked: dict[ir.Value, Any] = {}
@@ -90,24 +95,25 @@ class _Block:
             carry[index] = init[index] + total
         return list(carry.values()), [self.stacked[value] for value in loop.step_ys]
 
-    def _function(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> Any:
-        graph = ir.subgraph(self.loop.body, [*self.fixed, *inputs], outputs)
-        return functools.partial(ir.emit, graph, *self.fixed.values())
-
     def _stack(self, values: Sequence[ir.Value]) -> None:
         missing = [value for value in dict.fromkeys(values) if value not in self.stacked]
         if missing:
-            function = jax.vmap(self._function(list(self.stacked), missing), axis_size=self.length)
-            self.stacked.update(zip(missing, function(*self.stacked.values()), strict=True))
+            graph = ir.subgraph(self.loop.body, [*self.fixed, *self.stacked], missing)
+            step = functools.partial(ir.emit, graph, *self.fixed.values())
+            arrays = jax.vmap(step, axis_size=self.length)(*self.stacked.values())
+            self.stacked.update(zip(missing, arrays, strict=True))
 
     def _run_stage(self, stage: Stage, init: list[Any]) -> list[Any]:
         before = [self.loop.carry_in[index] for index in stage.carries]
         after = [self.loop.carry_out[index] for index in stage.carries]
         ys = _fewest_stacks(self.loop, stage)
-        function = self._function([*before, *stage.xs], [*after, *ys])
+        graph = ir.subgraph(self.loop.body, [*self.fixed, *before, *stage.xs], [*after, *ys])
+        emit = functools.partial(ir.emit, graph)
+        if self.schedule.fenced:
+            emit = functools.partial(emit_fenced, graph, len(after))
 
         def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
-            outputs = function(*carry, *x)
+            outputs = emit(*self.fixed.values(), *carry, *x)
             return outputs[: len(after)], outputs[len(after) :]
 
         self._stack(stage.xs)
@@ -122,13 +128,14 @@ class _Block:
 
     def _scan(self, step: Any, init: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
         reverse, chosen = self.loop.scan.reverse, self.loop.scan.unroll
-        if chosen != 1 or self.length % self.unroll == 0:
-            return lax.scan(step, init, xs, self.length, reverse, self.unroll)
+        unroll = self.schedule.unroll
+        if chosen != 1 or self.length % unroll == 0:
+            return lax.scan(step, init, xs, self.length, reverse, unroll)
 
         def unrolled(carry: list[Any], xs: list[Any], length: int) -> tuple[list[Any], list[Any]]:
             return lax.scan(step, carry, xs, length, reverse, unroll=length)
 
-        return in_blocks(unrolled, init, xs, self.length, self.unroll, reverse)
+        return in_blocks(unrolled, init, xs, self.length, unroll, reverse)
 
     def _add_pieces(self, value: ir.Value, array: Any, stage: Stage) -> None:
         if value.node is not None and _is_join_of(value.node, stage.ys):

@@ -83,7 +83,7 @@ class Loop:
 
     @functools.cached_property
     def cycles(self) -> dict[ir.Value, int]:
-        """Each value that feeds its own future, and a label shared by those that feed each other."""
+        """Each value that feeds its own future, with a label shared by its whole cycle."""
         reads = _carries_read(self.body, self.carry_in)
         feeds = _carries_fed(self.body, self.carry_out)
         history = _closure([reads.get(value, 0) for value in self.carry_out])
@@ -107,6 +107,13 @@ class Loop:
             return None
         varies = [value in self.varying for value in node.inputs]
         return varies.index(False) if sum(varies) == 1 else None
+
+    @functools.cached_property
+    def width(self) -> int:
+        """The size of the largest activation: what goes into or comes out of a weight's matmul."""
+        dense = [node for node in self.body.nodes if self.weight_side(node) is not None]
+        values = [value for node in dense for value in (*node.inputs, *node.outputs)]
+        return max((value.size for value in values if value in self.varying), default=0)
 
     def with_body(self, body: ir.Graph) -> Loop:
         return self if body is self.body else dataclasses.replace(self, body=body)

@@ -1,4 +1,4 @@
-"""Reshapes the matmuls of a recurrence, so that as few and as small as possible stay in the loop."""
+"""Splits, merges and pads matmuls, so that a step of a recurrence runs as few as possible."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._passes.loops.loop import Loop
 
 ADDITIONS = ("add", "add_any")
+_TILES = (32, 128, 256, 512)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,10 +66,14 @@ class _Dense:
 
 
 def _recurrent_matmuls(loop: Loop) -> list[_Dense]:
+    return [dense for dense in _matmuls(loop) if loop.is_recurrent(dense.node)]
+
+
+def _matmuls(loop: Loop) -> list[_Dense]:
     found = []
     for node in loop.body.nodes:
         side = loop.weight_side(node)
-        if node.op != "dot_general" or side is None or not loop.is_recurrent(node):
+        if node.op != "dot_general" or side is None:
             continue
         (summed, _), (batch, _) = node.params["dimension_numbers"]
         dense = _Dense(node, side)
@@ -129,14 +134,14 @@ def _slices(array: Any, sizes: Iterable[int], axis: int) -> list[Any]:
 
 
 def merge(loop: Loop) -> Loop:
-    """Join recurrent matmuls that share their input, then those whose results are added."""
+    """Join matmuls that share their input, then recurrent ones whose results are added."""
     return _merge_added(_merge_shared(loop))
 
 
 def _merge_shared(loop: Loop) -> Loop:
     groups = collections.defaultdict(list)
-    for dense in _recurrent_matmuls(loop):
-        groups[dense.input, dense.signature].append(dense)
+    for dense in _matmuls(loop):
+        groups[dense.input, loop.cycles.get(dense.output), dense.signature].append(dense)
     editor = ir.Editor(loop.body)
     for first, *others in groups.values():
         if others:
@@ -203,3 +208,37 @@ def _end_to_end(editor: ir.Editor, group: Sequence[_Dense]) -> ir.Value:
 
     operands = [*(dense.input for dense in group), *(dense.weight for dense in group)]
     return editor.call(product, *operands, like=first.node)[0]
+
+
+def align(loop: Loop) -> Loop:
+    """Pad the summed axis of each recurrent matmul with zeros, to a size that a GPU divides well.
+
+    XLA spreads that axis over thread blocks. If it has to pad for this itself, it copies the
+    weights in every turn of the loop.
+    """
+    editor = ir.Editor(loop.body)
+    for dense in _recurrent_matmuls(loop):
+        size, axis = dense.input.shape[dense.input_axis], dense.input_axis
+        extra = max((-size % tile for tile in _TILES if -size % tile <= size // 16), default=0)
+        if size < _TILES[-1] or size % _TILES[1] == 0 or not extra:
+            continue
+        joined = dense.input.node
+        is_joined = joined is not None and dense.input.op == "concatenate"
+        is_joined = is_joined and joined.params["dimension"] == axis
+        parts = joined.inputs if is_joined else [dense.input]
+        padded = functools.partial(_padded, dense, extra)
+        product, unpadded = editor.call(padded, dense.weight, *parts, like=dense.node)
+        editor.replace([dense.output], [product])
+        if is_joined:  # one kernel then serves its other readers too
+            editor.replace([dense.input], [unpadded])
+    return loop.with_body(editor.finish())
+
+
+def _padded(dense: _Dense, extra: int, weight: Any, *parts: Any) -> tuple[Any, Any]:
+    def join_zeros(arrays: Sequence[Any], axis: int) -> Any:
+        shape = (*arrays[0].shape[:axis], extra, *arrays[0].shape[axis + 1 :])
+        return lax.concatenate([*arrays, lax.full_like(arrays[0], 0, shape=shape)], axis)
+
+    x = join_zeros(parts, dense.input_axis)
+    unpadded = lax.slice_in_dim(x, 0, -extra, axis=dense.input_axis)
+    return dense.apply(x, join_zeros([weight], dense.rows)), unpadded

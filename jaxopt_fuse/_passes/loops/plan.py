@@ -16,7 +16,8 @@ from jaxopt_fuse._passes.loops.kinds import Kind, kind
 from jaxopt_fuse._passes.loops.loop import Loop
 from jaxopt_fuse._passes.loops.sums import Sums, find_sums
 
-VIEWS = frozenset({"reshape", "slice", "split", "squeeze", "transpose"})
+_SMALL = 32  # times smaller than a step's widest activation
+VIEWS = frozenset({"reshape", "squeeze", "transpose"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Plan:
     @property
     def wanted(self) -> list[ir.Value]:
         """The values to stack after the last stage."""
-        return [*self.loop.step_ys, *self.sums.stacks]
+        return [*self.loop.step_ys, *self.sums.contracted, *self.sums.summed]
 
     @property
     def given(self) -> list[ir.Value]:
@@ -52,7 +53,8 @@ def make_plan(loop: Loop) -> Plan:
     plan = Plan(loop, (), find_sums(loop), _find_counters(loop))
     settled = {*plan.sums.terms, *plan.counters}
     planner = _Planner(loop, [index for index in range(len(loop.init)) if index not in settled])
-    planner.demand(plan.wanted)
+    planner.demand([*loop.step_ys, *plan.sums.contracted])
+    planner.demand(plan.sums.summed, in_memory=False)
     last = max(planner.phases.values(), default=0)
     stages = [planner.stage(phase) for phase in reversed(range(1, last + 1, 2))]
     stages = [stage for stage in reversed(stages) if stage.carries or stage.ys]
@@ -109,9 +111,11 @@ class _Planner:
         """Ask the loops for whatever it takes to stack `values`."""
 
         def is_from_a_loop(value: ir.Value) -> bool:
+            if value not in self.phases or self.phases[value] % 2:
+                return True
             if value.node is not None and kind(value.node) is Kind.HEAVY:
                 self.in_memory.update(map(_viewed, value.node.inputs))
-            return value not in self.phases or self.phases[value] % 2 == 1
+            return False
 
         if in_memory:
             self.in_memory.update(map(_viewed, values))
@@ -129,10 +133,10 @@ class _Planner:
 
     def _choose_ys(self, phase: int, recurrence: set[ir.Node]) -> list[ir.Value]:
         wanted = self.demands.get(phase, [])
-        direct = {value for value in self.in_memory if value.node in recurrence}
 
         def price(value: ir.Value) -> int:
-            return 0 if value in direct or self.phases.get(value) != phase else storage_price(value)
+            is_free = value in self.in_memory or self.phases.get(value) != phase
+            return 0 if is_free else storage_price(value)
 
         def can_recompute(value: ir.Value) -> bool:
             node = value.node
@@ -147,18 +151,22 @@ class _Planner:
         wanted = frontier(outputs, lambda value: self.phases.get(value) != phase)
         earlier = [value for value in wanted if self.phases.get(value, phase) < phase]
 
+        def is_small(value: ir.Value) -> bool:
+            """Such as a statistic of each row, which would get a kernel to itself in the loop."""
+            return value.size * _SMALL <= self.loop.width
+
         def price(value: ir.Value) -> int:
             return storage_price(value) if value.node is not None and value in self.phases else 0
 
         def can_recompute(value: ir.Value) -> bool:
             is_cheap = value.node is not None and kind(value.node) is Kind.CHEAP
-            return is_cheap and self.phases[value] % 2 == 0
+            return is_cheap and self.phases[value] % 2 == 0 and not is_small(value)
 
         return [v for v in cheapest_cut(earlier, can_recompute, price) if v in self.phases]
 
 
 def _viewed(value: ir.Value) -> ir.Value:
-    """The value of which `value` is a piece or another arrangement."""
+    """The value of which `value` is another arrangement."""
     while value.node is not None and value.op in VIEWS:
         value = value.node.inputs[0]
     return value

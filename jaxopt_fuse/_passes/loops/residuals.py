@@ -5,12 +5,15 @@ LSTM. Most are a few elementwise operations away from the gates and the carry, s
 stores those, and the backward step computes the rest inside the kernels it runs anyway.
 """
 
+import collections
 import dataclasses
 from collections.abc import Collection
 
+from jax import lax
+
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._passes.loops.cut import cheapest_cut, storage_price
-from jaxopt_fuse._passes.loops.kinds import Kind, kind
+from jaxopt_fuse._passes.loops.kinds import Kind, is_float, kind
 from jaxopt_fuse._passes.loops.loop import Loop, nbytes
 
 
@@ -65,6 +68,39 @@ def shrink(
     sources = [stacked[value] for value in kept]
     rebuilt = _recompute(backward, list(residuals), recipe, list(forward.consts), sources)
     return lean, dataclasses.replace(rebuilt, freed=backward.freed + saved)
+
+
+def join(forward: Loop, backward: Loop) -> tuple[Loop, Loop]:
+    """Store the residuals that `shrink` chose side by side, so that one kernel writes them all."""
+    # A matmul's operand is read whole later on, and might be had from another stack for free.
+    apart = {v for node in forward.body.nodes if kind(node) is Kind.HEAVY for v in node.inputs}
+    groups = collections.defaultdict(list)
+    for y, value in zip(forward.ys, forward.step_ys, strict=True):
+        if y.node is None and y in backward.xs and value not in apart and _can_join(value):
+            groups[value.aval.update(shape=(*value.shape[:-1], 1))].append(y)
+    for group in groups.values():
+        if len(group) > 1:
+            forward, backward = _join(forward, backward, group)
+    return forward, backward
+
+
+def _can_join(value: ir.Value) -> bool:
+    return is_float(value) and value.ndim > 0 and value.aval.sharding.spec[-1] is None
+
+
+def _join(forward: Loop, backward: Loop, residuals: list[ir.Value]) -> tuple[Loop, Loop]:
+    inside = dict(zip(forward.ys, forward.step_ys, strict=True))
+    pieces = [inside.pop(y) for y in residuals]
+    axis, sizes = pieces[0].ndim - 1, [piece.shape[-1] for piece in pieces]
+    editor = ir.Editor(forward.body)
+    (whole,) = editor.call(lambda *arrays: lax.concatenate(arrays, axis), *pieces)
+    body = editor.finish([*forward.carry_out, *inside.values(), whole])
+    stack = _stand_in(whole, forward.length)
+    recipe = ir.trace(lambda array: lax.split(array, sizes, axis), whole.aval)
+    return (
+        dataclasses.replace(forward, body=body, ys=[*inside, stack]),
+        _recompute(backward, residuals, recipe, [], [stack]),
+    )
 
 
 def _stand_in(value: ir.Value, length: int) -> ir.Value:

@@ -33,13 +33,15 @@ class Sums:
     Attributes:
       terms: For the index of each such carry, what a step adds to it.
       nodes: The operations to apply to totals, in the body's order.
-      stacks: The values that the totals need from every step.
-      factors: The invariant values that they need.
+      contracted: The values whose stacks go into a matmul or a scatter.
+      summed: The values whose stacks are added up over time.
+      factors: The invariant values that scale a total.
     """
 
     terms: dict[int, list[ir.Value]] = dataclasses.field(default_factory=dict)
     nodes: list[ir.Node] = dataclasses.field(default_factory=list)
-    stacks: list[ir.Value] = dataclasses.field(default_factory=list)
+    contracted: list[ir.Value] = dataclasses.field(default_factory=list)
+    summed: list[ir.Value] = dataclasses.field(default_factory=list)
     factors: list[ir.Value] = dataclasses.field(default_factory=list)
 
 
@@ -50,23 +52,14 @@ def find_sums(loop: Loop) -> Sums:
     }
     state = [value for index, value in enumerate(loop.carry_out) if index not in accumulators]
     recurrence = ir.ancestors(state)
-    widest = max((value.size for value in _activations(loop)), default=0)
-    sums, nodes = Sums(), set()
-    for index, terms in accumulators.items():
-        passed, summed, stacks, factors = _trace_back(loop, terms, recurrence)
-        if all(value.size <= widest for value in summed):
-            sums.terms[index] = terms
-            sums.stacks += [*summed, *stacks]
-            sums.factors += factors
-            nodes.update(passed)
-    sums.nodes = [node for node in loop.body.nodes if node in nodes]
-    sums.stacks = list(dict.fromkeys(sums.stacks))
-    return sums
-
-
-def _activations(loop: Loop) -> list[ir.Value]:
-    dense = [node for node in loop.body.nodes if loop.weight_side(node) is not None]
-    return [v for node in dense for v in (*node.inputs, *node.outputs) if v in loop.varying]
+    movable = {
+        index: terms
+        for index, terms in accumulators.items()
+        if all(v.size <= loop.width for v in _trace_back(loop, {index: terms}, recurrence).summed)
+    }
+    sums = _trace_back(loop, movable, recurrence)
+    passed = set(sums.nodes)
+    return dataclasses.replace(sums, nodes=[node for node in loop.body.nodes if node in passed])
 
 
 def _terms(loop: Loop, index: int) -> list[ir.Value]:
@@ -84,29 +77,28 @@ def _terms(loop: Loop, index: int) -> list[ir.Value]:
     return terms
 
 
-def _trace_back(
-    loop: Loop, terms: Sequence[ir.Value], recurrence: set[ir.Node]
-) -> tuple[set[ir.Node], list[ir.Value], list[ir.Value], list[ir.Value]]:
-    """The nodes that the sum passes, and the values it sums, contracts and scales by."""
+def _trace_back(loop: Loop, terms: dict[int, list[ir.Value]], recurrence: set[ir.Node]) -> Sums:
+    """Follow `terms` back as far as a sum over time can go. The nodes come in no order."""
+    sums = Sums(terms)
+    pending = [term for addends in terms.values() for term in addends]
     passed: set[ir.Node] = set()
-    summed, stacks, factors = [], [], []
-    pending = list(terms)
     while pending:
         value = pending.pop()
         node = value.node
         if node is None or node in recurrence or not _can_pass(loop, node):
-            summed.append(value)
+            sums.summed.append(value)
         elif node not in passed:
             passed.add(node)
+            sums.nodes.append(node)
             if node.op in _CONTRACTIONS:
-                stacks += node.inputs[-2:]
+                sums.contracted += node.inputs[-2:]
             elif node.op == "reduce_sum":
-                stacks += node.inputs
+                sums.summed += node.inputs
             else:
                 scales = _scales(loop, node)
-                factors += scales
+                sums.factors += scales
                 pending += [operand for operand in node.inputs if operand not in scales]
-    return passed, summed, stacks, factors
+    return sums
 
 
 def _can_pass(loop: Loop, node: ir.Node) -> bool:
