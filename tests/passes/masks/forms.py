@@ -1,5 +1,6 @@
 """Ways to write masking one slice at a time, and near misses. `x` is `(B, T, F)`."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -115,6 +116,7 @@ MASKING = {
     "fori_loop over one feature": over_time(one_feature),
     "fori_loop with a mask from the data": over_time(mask_from_the_data),
     "fori_loop into zeros": into_zeros,
+    "fori_loop under a checkpoint": jax.checkpoint(over_time(in_place)),
     "scan with a counter": scan_with_counter,
     "reverse scan with a countdown": reverse_scan_with_countdown,
     "scan over indices": scan_over_indices,

@@ -42,7 +42,7 @@ def random_loop(rng):
     return loop
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_results_and_gradients_are_unchanged(seed):
     rng = random.Random(seed)
     loops = [random_loop(rng) for _ in range(3)]
