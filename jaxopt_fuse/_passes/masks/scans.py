@@ -27,19 +27,24 @@ _UNKNOWN_INDEX = "an index is out of bounds, or not known at compile time"
 
 def rewrite_scan(editor: Editor, host: HostValues, context: Context, scan: Scan) -> bool:
     """Replace `scan` by its vectorised form if it is a masking loop, and say whether it was."""
-    ops = {node.op for node in scan.body.nodes}
-    only_masks = not ops.isdisjoint(MASKING) and all(map(_is_light, scan.body.nodes))
-    if scan.length < 2 or (ops.isdisjoint(WRITES) and not only_masks):
+    if not may_mask(scan):
         return False
     try:
         _Loop(editor, host, scan).replace()
     except Declined as reason:
         # A loop that merely multiplies is more likely a recurrence than failed masking.
-        if not ops.isdisjoint({"select_n", *WRITES}):
+        if any(node.op == "select_n" or node.op in WRITES for node in scan.body.nodes):
             context.declined(scan.node, f"kept a loop: {reason}")
         return False
     context.applied(scan.node, f"vectorised a masking loop of {scan.length} steps")
     return True
+
+
+def may_mask(scan: Scan) -> bool:
+    """Whether `scan` writes slices, or does nothing heavier than select and multiply."""
+    ops = {node.op for node in scan.body.nodes}
+    only_masks = not ops.isdisjoint(MASKING) and all(map(_is_light, scan.body.nodes))
+    return scan.length > 1 and (only_masks or not ops.isdisjoint(WRITES))
 
 
 def note_while(loop: Node, context: Context) -> None:
