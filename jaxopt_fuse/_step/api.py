@@ -1,5 +1,6 @@
 """`jit` and `rewrite`."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
@@ -8,10 +9,13 @@ import jax
 from jaxopt_fuse._passes.pipeline import DEFAULT_PASSES
 from jaxopt_fuse._step.capture import mimic
 from jaxopt_fuse._step.jitted import Jitted
+from jaxopt_fuse._step.mutation import LostChange
+from jaxopt_fuse._step.objects import call_with_objects, holds_objects, purify
 from jaxopt_fuse._step.options import Options, require_callable
 from jaxopt_fuse._step.plan import make_plan
 from jaxopt_fuse._step.signature import Arguments
 from jaxopt_fuse._step.static import show_statics, static
+from jaxopt_fuse._step.step import Step
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -54,7 +58,7 @@ def jit(
 
     The function is traced, rewritten by the `passes`, and compiled by XLA. It sees any `Packed`
     argument as its plain tree, and a result of the same structure and types comes back packed.
-    Leaves that are not arrays are static.
+    Leaves that are not arrays are static. Flax nnx objects are updated in place, as by `nnx.jit`.
 
     An argument whose next value the function returns is donated: its buffers are reused for the
     result, and it cannot be used after the call. Take a `snapshot` to keep one.
@@ -98,7 +102,7 @@ def rewrite(
 ) -> Callable[P, R]:
     """The rewrites of `jit` alone, for use under your own `jax.jit`, `nnx.jit` or `shard_map`.
 
-    `Packed` arguments and results work as under `jit`. Nothing is compiled, cached or donated, and
+    `Packed` trees and nnx objects work as under `jit`. Nothing is compiled, cached or donated, and
     only JAX arrays are traced, so the caller's static arguments stay static.
 
     Args:
@@ -111,16 +115,27 @@ def rewrite(
     Array([0.5, 0.5], dtype=float32)
     """
     require_callable(fun, "rewrite")
-    options = Options.checked(passes, memory_budget)
+    step = Step(fun, Options.checked(passes, memory_budget))
 
     @mimic(fun)
     def rewritten(*args: Any, **kwargs: Any) -> Any:
-        given = Arguments(args, kwargs)
-        call = given.map(lambda _, tree: jax.tree.map(_hide_unless_array, tree))
-        context = options.context(jax.tree.leaves(call.values()))
-        return show_statics(make_plan(fun, call, options.passes, context, donate=False).run(call))
+        call = Arguments(args, kwargs)
+        if not holds_objects(call.values()):
+            try:
+                return _run_rewritten(step, *args, **kwargs)
+            except LostChange:
+                if not holds_objects(call.values(), in_states=True):
+                    raise
+        return call_with_objects(step, call, functools.partial(_run_rewritten, purify(step)))
 
     return rewritten
+
+
+def _run_rewritten(step: Step, /, *args: Any, **kwargs: Any) -> Any:
+    call = Arguments(args, kwargs).map(lambda _, tree: jax.tree.map(_hide_unless_array, tree))
+    context = step.options.context(jax.tree.leaves(call.values()))
+    plan = make_plan(step.fun, call, step.options.passes, context, donate=False)
+    return show_statics(plan.run(call))
 
 
 def _hide_unless_array(leaf: Any) -> Any:

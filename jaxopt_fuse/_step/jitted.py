@@ -19,6 +19,14 @@ from jaxopt_fuse._step.aliasing import is_spread, separate
 from jaxopt_fuse._step.capture import mimic
 from jaxopt_fuse._step.debug import run_debug
 from jaxopt_fuse._step.eager import run_eagerly
+from jaxopt_fuse._step.mutation import LostChange
+from jaxopt_fuse._step.objects import (
+    call_with_objects,
+    copy_objects,
+    freeze,
+    holds_objects,
+    purify,
+)
 from jaxopt_fuse._step.options import Options
 from jaxopt_fuse._step.signature import Arguments
 from jaxopt_fuse._step.static import show_statics
@@ -44,9 +52,11 @@ class Jitted(Generic[P, R]):
     def __init__(self, fun: Callable[P, R], options: Options) -> None:
         mimic(fun)(self)
         self._step = Step(fun, options)
-        self._variants = Variants(self._step)
+        self._variants = Variants(self._step, donate=True)
+        self._nested = Variants(self._step, donate=False)
         self._warm: Callable[..., Any] | None = None
         self._always_check = options.sets_shardings
+        self._changes_states = False
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         warm = self._warm
@@ -82,7 +92,10 @@ class Jitted(Generic[P, R]):
 
     def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """Like `jax.jit(...).trace`: the rewritten program, donating what a call would."""
-        call = self._step.hide_static_leaves(Arguments(args, kwargs))
+        given = Arguments(args, kwargs)
+        if self._takes_objects(given):
+            return freeze(self._step, given).apply(self._pure.trace)
+        call = self._step.hide_static_leaves(given)
         self._warm = None  # the next call may find this trace, and has not been looked at
         return self._variants.dispatch(call, lambda jitted, _: call.apply(jitted.trace))
 
@@ -92,14 +105,41 @@ class Jitted(Generic[P, R]):
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """The shapes and dtypes of the result, without running anything."""
+        given = Arguments(args, kwargs)
+        if self._takes_objects(given):
+            copies = copy_objects(self._step, given)
+            return call_with_objects(self._step, copies, self._pure.eval_shape)
         return show_statics(self.trace(*args, **kwargs).out_info)
 
     def clear_cache(self) -> None:
         """Forget every trace and compiled program."""
         self._warm = None
         self._variants.clear()
+        self._nested.clear()
+        if "_pure" in vars(self):
+            self._pure.clear_cache()
 
-    def _checked_call(self, given: Arguments) -> Any:
+    @functools.cached_property
+    def _pure(self) -> "Jitted[..., Any]":
+        """Takes the calls with nnx objects. They never reach our own `jax.jit`'s cache, which
+        could not tell tied weights from untied ones."""
+        step = purify(self._step)
+        return Jitted(step.fun, step.options)
+
+    def _takes_objects(self, call: Arguments) -> bool:
+        return holds_objects(self._step.dynamic(call), in_states=self._changes_states)
+
+    def _checked_call(self, call: Arguments) -> Any:
+        if not self._takes_objects(call):
+            try:
+                return self._plain_call(call)
+            except LostChange:
+                if not holds_objects(self._step.dynamic(call), in_states=True):
+                    raise
+                self._changes_states = True
+        return call_with_objects(self._step, call, self._pure)
+
+    def _plain_call(self, given: Arguments) -> Any:
         step, variants = self._step, self._variants
         call = step.hide_static_leaves(given)
         if _config.jax_disable_jit:
@@ -112,7 +152,8 @@ class Jitted(Generic[P, R]):
             self._always_check |= call is not given
             result = self._execute(call)
         else:
-            result = call.apply(variants.nested)
+            variants = self._nested
+            result = variants.dispatch(call, lambda jitted, _: call.apply(jitted))
         return show_statics(result) if variants.has_static_results else result
 
     def _execute(self, call: Arguments) -> Any:
@@ -139,6 +180,8 @@ class Jitted(Generic[P, R]):
 
     def _checks_would_help(self, error: Exception, call: Arguments) -> bool:
         """Whether a warm call failed, before it ran, for a reason that the checked path mends."""
+        if self._takes_objects(call):
+            return True
         self._explain_if_deleted(error, call)
         step = self._step
         if step.hide_static_leaves(call) is not call:

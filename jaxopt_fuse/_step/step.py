@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxopt_fuse._passes.record import Context
+from jaxopt_fuse._step.mutation import guard_static_leaves
 from jaxopt_fuse._step.options import Options
 from jaxopt_fuse._step.plan import Plan, make_plan
 from jaxopt_fuse._step.signature import Arguments, Key, Signature, resolve
@@ -44,4 +45,7 @@ class Step:
     def plan(self, call: Arguments, context: Context, *, donate: bool) -> Plan:
         """Trace and rewrite a call whose static leaves are hidden. It consumes no argument."""
         passes = () if self.options.debug else self.options.passes
-        return make_plan(self.fun, self.hide_static_arguments(call), passes, context, donate=donate)
+        static_keys, hidden = self.static_keys(call), self.hide_static_arguments(call)
+        dynamic = {self.signature.name(k): x for k, x in call.items() if k not in static_keys}
+        with guard_static_leaves(dynamic):
+            return make_plan(self.fun, hidden, passes, context, donate=donate)

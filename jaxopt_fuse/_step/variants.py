@@ -1,4 +1,4 @@
-"""One `jax.jit` for each set of donated arguments.
+"""One `jax.jit` for each set of donated arguments and each shape of the sharding options.
 
 `jax.jit` has to be told what to donate before it traces, and we know only after. So a trace that
 finds itself under the wrong one breaks off and hands its plan to the right one. The user's
@@ -8,7 +8,7 @@ function is still traced only once.
 import dataclasses
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
@@ -16,6 +16,7 @@ from jaxopt_fuse._ir import Constant
 from jaxopt_fuse._packing.buffers import is_concrete
 from jaxopt_fuse._step.capture import mimic
 from jaxopt_fuse._step.plan import Plan
+from jaxopt_fuse._step.shardings import Shardings, fit, without_rules
 from jaxopt_fuse._step.signature import Arguments, Key
 from jaxopt_fuse._step.step import Step
 
@@ -27,8 +28,19 @@ class Unchecked(Exception):
     """A call that did not come through `dispatch` has a new signature."""
 
 
+class _Variant(NamedTuple):
+    """The options of `jax.jit` that depend on the call."""
+
+    donated: Donated = frozenset()
+    in_shardings: Shardings | None = None
+    out_shardings: Shardings | None = None
+
+
 class _Redirect(Exception):
-    """The plan donates other arguments than the `jax.jit` that traced it."""
+    """The plan needs other options than those of the `jax.jit` that traced it."""
+
+    def __init__(self, variant: _Variant) -> None:
+        self.variant = variant
 
 
 @dataclasses.dataclass
@@ -40,61 +52,61 @@ class _Attempt:
 
 
 class Variants:
-    """Attributes:
-    nested: The `jax.jit` for calls that must not donate automatically.
-    has_static_results: Whether some result has had a leaf that is not an array.
-    closed_over: The arrays that the function last closed over, which must never be donated.
+    """The `jax.jit`s of one step.
+
+    Attributes:
+      has_static_results: Whether some result has had a leaf that is not an array.
+      closed_over: The arrays that the function last closed over, which must never be donated.
     """
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, *, donate: bool) -> None:
         self._step = step
+        self._donate = donate and step.options.donates_automatically
         self._local = threading.local()
-        self._jitted: dict[Donated, Any] = {}
-        self._latest: Donated = frozenset()
-        self._used: set[Donated] = set()
-        self._routes: dict[Hashable, Donated] = {}
+        self._latest = _Variant()
+        self._jitted = {self._latest: self._compile(self._latest)}  # which checks the options
+        self._used: set[_Variant] = set()
+        self._routes: dict[Hashable, _Variant] = {}
         self.has_static_results = False
         self.closed_over: list[Any] = []
-        self.nested = self._compile(None)
 
     @property
     def needs_routing(self) -> bool:
-        """Whether different signatures have donated different arguments."""
+        """Whether different signatures have needed different variants."""
         return len(self._used) > 1
 
     def latest(self, call: Arguments) -> Donated:
         """What the `jax.jit` that was used last donates."""
-        return self._latest | self._step.donated_by_hand(call)
+        return self._latest.donated | self._step.donated_by_hand(call)
 
     def clear(self) -> None:
-        for jitted in self.nested, *self._jitted.values():
+        for jitted in list(self._jitted.values()):
             jitted.clear_cache()
         self._routes.clear()
+        self._used.clear()
+        self.closed_over = []
 
     def dispatch(self, call: Arguments, action: Callable[[Any, Donated], T]) -> T:
         """Apply `action` to the right `jax.jit` for `call` and to the arguments that it donates."""
         route = self._route(call) if self.needs_routing else None
-        donated = self._routes.get(route, self._latest)
-        attempt = _Attempt(call)
-        outer, self._local.attempt = getattr(self._local, "attempt", None), attempt
+        variant = self._routes.get(route) or self._first_guess(call)
+        outer, self._local.attempt = getattr(self._local, "attempt", None), _Attempt(call)
         try:
             while True:
-                if donated not in self._jitted:
-                    self._jitted.setdefault(donated, self._compile(donated))
+                if variant not in self._jitted:
+                    self._jitted.setdefault(variant, self._compile(variant))
+                donated = variant.donated | self._step.donated_by_hand(call)
                 try:
-                    result = action(
-                        self._jitted[donated], donated | self._step.donated_by_hand(call)
-                    )
+                    result = action(self._jitted[variant], donated)
                     break
-                except _Redirect:
-                    assert attempt.plan is not None
-                    donated = attempt.plan.donated
+                except _Redirect as redirect:
+                    variant = redirect.variant
         finally:
             self._local.attempt = outer
-        self._latest = donated
-        self._used.add(donated)
+        self._latest = variant
+        self._used.add(variant)
         if route is not None:
-            self._routes[route] = donated
+            self._routes[route] = variant
         return result
 
     def _route(self, call: Arguments) -> Hashable:
@@ -102,25 +114,37 @@ class Variants:
         leaves, treedef = jax.tree.flatten((hidden.args, hidden.kwargs))
         return treedef, *map(jax.typeof, leaves)
 
-    def _compile(self, donated: Donated | None) -> Any:
+    def _first_guess(self, call: Arguments) -> _Variant:
+        given = self._step.options.jax_options.get("in_shardings")
+        if given is None:
+            return self._latest
+        static_keys = self._step.static_keys(call)
+        dynamic = tuple(tree for key, tree in enumerate(call.args) if key not in static_keys)
+        prefix = tuple(given) if isinstance(given, list) else given
+        fitted = fit(prefix, jax.tree.structure(dynamic), "in_shardings")
+        return self._latest._replace(in_shardings=fitted)
+
+    def _compile(self, variant: _Variant) -> Any:
         step = self._step
 
         @mimic(step.fun)
         def traced(*args: Any, **kwargs: Any) -> Any:
             call = Arguments(args, kwargs)
-            if donated is None:
-                plan = step.plan(call, step.options.context(), donate=False)
-            else:
-                plan = self._plan_for_attempt(call)
-                if plan.donated != donated:
-                    raise _Redirect
+            plan = self._plan_for_attempt(call)
+            given = step.options.jax_options.get("out_shardings")
+            fitted = None if given is None else fit(given, plan.result, "out_shardings")
+            if (needed := _Variant(plan.donated, variant.in_shardings, fitted)) != variant:
+                raise _Redirect(needed)
             self.has_static_results |= plan.has_static_results
             return plan.run(step.hide_static_arguments(call))
 
         options = dict(step.options.jax_options)
-        if donated:
-            options["donate_argnums"] = sorted(key for key in donated if isinstance(key, int))
-            options["donate_argnames"] = sorted(key for key in donated if isinstance(key, str))
+        if variant.donated:
+            options["donate_argnums"] = sorted(k for k in variant.donated if isinstance(k, int))
+            options["donate_argnames"] = sorted(k for k in variant.donated if isinstance(k, str))
+        for name in options.keys() & {"in_shardings", "out_shardings"}:
+            fitted = getattr(variant, name)
+            options[name] = without_rules(options[name]) if fitted is None else fitted.tree
         return jax.jit(traced, **options)
 
     def _plan_for_attempt(self, call: Arguments) -> Plan:
@@ -130,7 +154,7 @@ class Variants:
         if attempt.plan is None:
             step = self._step
             context = step.options.context(jax.tree.leaves(step.dynamic(attempt.call)))
-            attempt.plan = step.plan(call, context, donate=step.options.donates_automatically)
+            attempt.plan = step.plan(call, context, donate=self._donate)
             operands = (value for node in attempt.plan.graph.nodes for value in node.inputs)
             constants = {value: value.data for value in operands if isinstance(value, Constant)}
             self.closed_over = [data for data in constants.values() if is_concrete(data)]

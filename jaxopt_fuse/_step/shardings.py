@@ -1,0 +1,104 @@
+"""`in_shardings` and `out_shardings` describe the user's trees. `jax.jit` is given other ones."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.tree_util import PyTreeDef, keystr, treedef_is_leaf
+
+from jaxopt_fuse._packing.layout import Layout
+from jaxopt_fuse._packing.packed import assemble, is_packed
+from jaxopt_fuse._step.frozen import Frozen, is_frozen
+from jaxopt_fuse._step.static import is_static
+
+
+class AsArguments:
+    """Stands for the shardings that nnx objects had as arguments."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Shardings:
+    """A tree of shardings, flat so that it can be hashed."""
+
+    leaves: tuple[Any, ...]
+    treedef: PyTreeDef
+
+    @property
+    def tree(self) -> Any:
+        return self.treedef.unflatten(self.leaves)
+
+
+def is_none(node: Any) -> bool:
+    return node is None
+
+
+def is_rule(node: Any) -> bool:
+    """Whether `node` chooses a sharding for each variable, as `nnx.StateSharding` does."""
+    return hasattr(node, "map_prefix")
+
+
+def without_rules(prefix: Any) -> Any:
+    """`prefix` as `jax.jit` can check it before any tree is known."""
+    return jax.tree.map(lambda x: None if is_rule(x) or x is AsArguments else x, prefix)
+
+
+def fit(prefix: Any, structure: PyTreeDef, name: str) -> Shardings:
+    """The option `name`, for a tree with packed parts, hidden static leaves or frozen objects."""
+    skeleton = structure.unflatten([0] * structure.num_leaves)
+    leaves, treedef = jax.tree.flatten(_fit(prefix, skeleton, name), is_leaf=is_none)
+    return Shardings(tuple(leaves), treedef)
+
+
+def _fit(prefix: Any, tree: Any, name: str) -> Any:
+    if is_static(tree):
+        return None
+    if is_rule(prefix) or prefix is AsArguments:
+        return jax.tree.map(_own_shardings, tree, is_leaf=is_frozen)
+    parts, node = _children(prefix)
+    if treedef_is_leaf(node):
+        return prefix
+    if is_packed(tree) and not is_packed(prefix):
+        return _fit_packed(prefix, tree._layout, name)
+    subtrees, expected = _children(tree)
+    if node != expected:
+        return prefix  # for `jax.jit` to explain
+    return node.unflatten(
+        _fit(part, subtree, name + keystr(path))
+        for (path, part), (_, subtree) in zip(parts, subtrees, strict=True)
+    )
+
+
+def _children(tree: Any) -> tuple[list[tuple[Any, Any]], PyTreeDef]:
+    return jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+
+
+def _own_shardings(node: Any) -> Frozen | None:
+    if is_frozen(node) and node.outline.shardings is not None:
+        return Frozen(node.outline, node.outline.shardings)
+    return None
+
+
+def _fit_packed(prefix: Any, layout: Layout, name: str) -> Any:
+    plain = layout.treedef.unflatten([0] * len(layout.shapes))
+    each = layout.treedef.flatten_up_to(jax.tree.broadcast(prefix, plain, is_leaf=is_none))
+    buckets = [_for_bucket(each, bucket.members, layout, name) for bucket in layout.buckets]
+    loose = [None if callable(each[index]) else each[index] for index in layout.loose]
+    return assemble(layout, [*buckets, *loose])
+
+
+def _for_bucket(each: Sequence[Any], members: Sequence[int], layout: Layout, name: str) -> Any:
+    chosen = None
+    for member in members:
+        sharding = each[member]
+        if sharding is None:
+            continue
+        is_spec = isinstance(sharding, jax.P)
+        if any(sharding) if is_spec else not sharding.is_fully_replicated:
+            raise ValueError(
+                f"{name}{keystr(layout.paths[member])} partitions a leaf that is packed, and only "
+                "replicated leaves can be. Place the tree with jax.device_put before "
+                "jaxopt_fuse.pack, which then leaves the partitioned leaves alone."
+            )
+        chosen = jax.P() if is_spec else sharding
+    return chosen.update(spec=jax.P()) if isinstance(chosen, jax.NamedSharding) else chosen
