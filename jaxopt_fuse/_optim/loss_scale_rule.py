@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_fuse._optim.loss_scale_state import LossScaleState
+from jaxopt_fuse._optim.loss_scale_state import COUNTS, LossScaleState
 
 # Both a scale and its reciprocal have to be normal float32 numbers.
 _LARGEST_SCALE = 2.0**126
@@ -51,35 +51,29 @@ class ScaleRule(NamedTuple):
         return rule
 
     def start(self, inner_state: Any) -> LossScaleState:
-        return LossScaleState(
-            scale=jnp.asarray(self.initial_scale, jnp.float32),
-            clean_streak=jnp.zeros((), jnp.int32),
-            overflow_streak=jnp.zeros((), jnp.int32),
-            total_skipped=jnp.zeros((), jnp.int32),
-            skipped=jnp.zeros((), bool),
-            stuck=jnp.zeros((), bool),
-            inner_state=inner_state,
-        )
+        counts = {name: jnp.zeros((), jnp.int32) for name in COUNTS}
+        return LossScaleState(jnp.asarray(self.initial_scale, jnp.float32), counts, inner_state)
 
     def advance(self, state: LossScaleState, overflow: jax.Array) -> LossScaleState:
         """The scale and counts after one more step."""
         scale = jnp.asarray(state.scale, jnp.float32)
-        clean_streak = jnp.where(overflow, 0, state.clean_streak + 1)
-        overflow_streak = jnp.where(overflow, state.overflow_streak + 1, 0)
+        clean_streak = jnp.where(overflow, 0, state.counts["clean_streak"] + 1)
+        overflow_streak = jnp.where(overflow, state.counts["overflow_streak"] + 1, 0)
         # `>=`, because a restored streak may be longer than this run's interval.
         grow = clean_streak >= self.growth_interval
         back_off = overflow_streak >= self.backoff_interval
         grown = jnp.where(grow, scale * self.growth_factor, scale)
         next_scale = jnp.where(back_off, scale * self.backoff_factor, grown)
-        one_more = optax.safe_increment(state.total_skipped)
-        return state._replace(
-            scale=jnp.clip(next_scale, self.min_scale, self.max_scale),
-            clean_streak=jnp.where(grow, 0, clean_streak),
-            overflow_streak=jnp.where(back_off, 0, overflow_streak),
-            total_skipped=jnp.where(overflow, one_more, state.total_skipped),
-            skipped=overflow,
-            stuck=overflow & (scale <= self.min_scale),
-        )
+        total = state.counts["total_skipped"]
+        counts = {
+            "clean_streak": jnp.where(grow, 0, clean_streak),
+            "overflow_streak": jnp.where(back_off, 0, overflow_streak),
+            "total_skipped": jnp.where(overflow, optax.safe_increment(total), total),
+            "skipped": overflow.astype(jnp.int32),
+            "stuck": (overflow & (scale <= self.min_scale)).astype(jnp.int32),
+        }
+        next_scale = jnp.clip(next_scale, self.min_scale, self.max_scale)
+        return state._replace(scale=next_scale, counts=counts)
 
 
 def _real(name: str, value: Any) -> float:

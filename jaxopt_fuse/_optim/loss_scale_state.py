@@ -6,22 +6,28 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from jaxopt_fuse._packing.layout import Layout
 from jaxopt_fuse._packing.packed import Packed, assemble, is_packed, plain_leaves
 
 
-class LossScaleState(NamedTuple):
-    """The state of `loss_scaled`. Checkpoints store these names, their order and the dtypes."""
+COUNTS = "clean_streak", "overflow_streak", "total_skipped", "skipped", "stuck"
 
-    scale: jax.Array  # float32
-    clean_streak: jax.Array  # int32: clean steps since the last overflow or growth
-    overflow_streak: jax.Array  # int32: overflows since the last clean step or back-off
-    total_skipped: jax.Array  # int32
-    skipped: jax.Array  # bool
-    stuck: jax.Array  # bool
+
+class LossScaleState(NamedTuple):
+    """The state of `loss_scaled`. Checkpoints store these names, their order and the dtypes.
+
+    Attributes:
+        scale: A float32 scalar.
+        counts: An int32 scalar for each name in `COUNTS`. A streak ends with a step of the other
+            kind or a change of scale; `skipped` and `stuck` are 0 or 1. They have one dtype and a
+            dict of their own so that `pack` gives them one buffer, where fields would take five.
+        inner_state: That of the wrapped optimizer.
+    """
+
+    scale: jax.Array
+    counts: dict[str, jax.Array]
     inner_state: Any
 
 
@@ -79,7 +85,8 @@ def _find_scalers(tree: Any, prefix: str = "", accumulated: bool = False) -> Ite
         path = prefix + jax.tree_util.keystr(keys)
         if isinstance(node, LossScaleState):
             # flax nnx wraps each array of an optimizer's state in a pytree of its own.
-            fields = jax.tree.leaves([getattr(node, name) for name in LossScaleStatus._fields])
+            counts = [node.counts[name] for name in LossScaleStatus._fields[1:]]
+            fields = jax.tree.leaves([node.scale, counts])
             yield _Scaler(path, tuple(fields), accumulated)
             yield from _find_scalers(node.inner_state, f"{path}.inner_state", accumulated)
         elif is_packed(node):
@@ -133,7 +140,8 @@ def _only_holders(packed: Packed, positions: Sequence[int]) -> Packed:
 
 @jax.jit
 def _copy(fields: Sequence[jax.Array]) -> LossScaleStatus:
-    return LossScaleStatus(*map(jnp.asarray, fields))
+    scale, skipped, total_skipped, stuck = fields
+    return LossScaleStatus(scale, skipped != 0, total_skipped, stuck != 0)
 
 
 @functools.partial(jax.jit, static_argnums=1)

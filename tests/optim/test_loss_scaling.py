@@ -106,7 +106,7 @@ def test_a_bad_loss_with_finite_gradients_is_skipped():
     state = tx.init(1.0)
     loss, grad = jf.scaled_value_and_grad(lambda w: jnp.where(w > 0, jnp.inf, w), state)(1.0)
     assert loss == np.inf
-    assert tx.update(grad, state)[1].skipped
+    assert jf.loss_scale_status(tx.update(grad, state)[1]).skipped
 
 
 def test_the_step_has_no_branch_or_callback_and_checks_each_gradient_once():
@@ -114,6 +114,12 @@ def test_the_step_has_no_branch_or_callback_and_checks_each_gradient_once():
     ops = [node.op for node in ir.walk(ir.trace(train_step(tx), start(tx), 1.0))]
     assert not [op for op in ops if op in ("cond", "while") or "callback" in op]
     assert ops.count("is_finite") == len(PARAMS) + 1
+
+
+def test_the_scaler_adds_two_buffers_to_a_packed_state():
+    adam = optax.adam(0.1)
+    plain, scaled = (jax.tree.leaves(jf.pack(start(tx))) for tx in (adam, jf.loss_scaled(adam)))
+    assert len(scaled) <= len(plain) + 2
 
 
 def test_the_kernels_of_a_packed_update_do_not_grow_with_the_leaves():
@@ -166,7 +172,7 @@ def test_the_defaults_are_those_of_torch():
 @pytest.mark.parametrize("initial_scale", [1024, np.float16(1024), np.float64(1024)])
 def test_the_scale_is_float32_whatever_was_passed(initial_scale, x64):
     status, state = statuses([False] * 7, initial_scale=initial_scale, growth_interval=1)
-    assert (state.scale.dtype, state.total_skipped.dtype) == (np.float32, np.int32)
+    assert (state.scale.dtype, status.total_skipped.dtype) == (np.float32, np.int32)
     assert status.scale[-1] == 2**17
 
 

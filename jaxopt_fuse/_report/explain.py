@@ -1,0 +1,144 @@
+"""`explain`: compile a function with and without `jit`'s help, and compare."""
+
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from jaxopt_fuse._packing.api import open_tree
+from jaxopt_fuse._packing.buffers import is_concrete, require_alive
+from jaxopt_fuse._packing.packed import is_packed
+from jaxopt_fuse._report import measure as measuring
+from jaxopt_fuse._report.advice import advise
+from jaxopt_fuse._report.findings import Donation
+from jaxopt_fuse._report.program import Program, with_donation, with_options
+from jaxopt_fuse._report.report import Report
+from jaxopt_fuse._report.stalls import find_stalls, loop_steps
+from jaxopt_fuse._step.api import jit
+from jaxopt_fuse._step.jitted import Jitted
+from jaxopt_fuse._step.plan import Plan
+from jaxopt_fuse._step.signature import Arguments
+
+
+def explain(fun: Callable[..., Any], /, *args: Any, measure: bool = False, **kwargs: Any) -> Report:
+    """Say what `jf.jit` does to a function on these arguments, and what to try next.
+
+    The function is compiled twice: as `jax.jit` would compile it, on unpacked arguments, and as
+    `jf.jit` does. Advice may take further compilations. No argument is consumed or changed.
+
+    Args:
+        fun: A `jf.jit` function, or any other, which is then explained with the default options.
+        *args: Its arguments. Without `measure`, arrays may be `jax.ShapeDtypeStruct`s.
+        measure: Also run both versions, to time them and compare their results. Any side effects
+            of `fun` then happen many times.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        A `Report` of rewrites, costs before and after, donation, stalls and advice. It prints as
+        tables, shows as HTML in a notebook, and gives JSON data through `.to_dict()`.
+
+    Raises:
+        TypeError: If `fun` is not callable, or an argument is a tracer, or is only a shape
+            although `measure` is set.
+
+    Example:
+        >>> def step(params, x):
+        ...     grads = jax.grad(lambda p: jnp.sum((x @ p["w"] + p["b"]) ** 2))(params)
+        ...     return jax.tree.map(lambda p, g: p - 0.1 * g, params, grads)
+        >>> params = jf.pack({"w": jnp.ones((4, 2)), "b": jnp.zeros(2)})
+        >>> report = jf.explain(step, params, jnp.ones((3, 4)))
+        >>> report.before.buffers, report.after.buffers, report.donation[0].reused_bytes
+        (3, 2, 40)
+    """
+    if isinstance(fun, types.MethodType) and isinstance(fun.__func__, Jitted):
+        fun, args = fun.__func__, (fun.__self__, *args)
+    jitted, call = _as_jitted(fun), Arguments(args, kwargs)
+    _check_arguments(jitted, call, measure)
+
+    step = jitted._step
+    context = step.options.context(jax.tree.leaves(step.dynamic(call)))
+    plan = step.plan(step.hide_static_leaves(call), context, donate=True)
+    after = Program(jitted, call)
+    before = _baseline(jitted, call, will_run=measure)
+    donation, stalls = list(_donation(after, plan)), list(find_stalls(plan.graph))
+    steps = loop_steps(plan.original)
+    return Report(
+        function=getattr(step.fun, "__name__", type(step.fun).__name__),
+        device=after.device,
+        rewrites=list(plan.decisions),
+        before=before.costs(steps),
+        after=after.costs(steps),
+        donation=donation,
+        stalls=stalls,
+        advice=advise(after, plan, donation, stalls),
+        measurement=measuring.measure(before, after) if measure else None,
+    )
+
+
+def _as_jitted(fun: Callable[..., Any]) -> Jitted[..., Any]:
+    if not callable(fun):
+        raise TypeError(
+            f"explain takes the function and then its arguments, as in explain(step, state, batch);"
+            f" got a {type(fun).__name__} first."
+        )
+    if not isinstance(fun, Jitted):
+        return jit(fun)
+    return with_options(fun, debug=False) if fun._step.options.debug else fun
+
+
+def _check_arguments(jitted: Jitted[..., Any], call: Arguments, measure: bool) -> None:
+    for key, tree in call.items():
+        name = jitted._step.signature.name(key)
+        require_alive(tree, name)
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            where = name + jax.tree_util.keystr(path)
+            if isinstance(leaf, jax.core.Tracer):
+                raise TypeError(f"{where} is being traced. Call explain outside any jit or grad.")
+            if measure and isinstance(leaf, jax.ShapeDtypeStruct):
+                raise TypeError(f"{where} is only a shape, and measure=True needs real arrays.")
+
+
+def _baseline(jitted: Jitted[..., Any], call: Arguments, *, will_run: bool) -> Program:
+    """What `jax.jit` makes of the function, given the same JAX options and plain arguments."""
+    plain = with_options(jitted, passes=(), memory_budget=None)
+    if jitted._step.options.donates_automatically:
+        plain = with_donation(plain, ())
+    static = jitted._step.static_keys(call)
+    unpack = open_tree if will_run else _unpack_shapes
+    return Program(plain, call.map(lambda key, tree: tree if key in static else unpack(tree)))
+
+
+def _unpack_shapes(tree: Any) -> Any:
+    """`tree` unpacked, with shapes for the leaves of its buckets, so that it needs no memory."""
+
+    def open_node(node: Any) -> Any:
+        if not is_packed(node):
+            return node
+        layout, arrays = node._layout, node._arrays
+        leaves = dict(zip(layout.loose, arrays[len(layout.buckets) :], strict=True))
+        for bucket, array in zip(layout.buckets, arrays, strict=False):
+            is_placed = not is_concrete(array) or array.committed
+            sharding = getattr(array, "sharding", None) if is_placed else None
+            for member in bucket.members:
+                shape = array.shape[:-1] + layout.shapes[member]
+                leaves[member] = jax.ShapeDtypeStruct(shape, array.dtype, sharding=sharding)
+        return layout.treedef.unflatten(leaves[index] for index in range(len(leaves)))
+
+    return jax.tree.map(open_node, tree, is_leaf=is_packed)
+
+
+def _donation(program: Program, plan: Plan) -> Iterator[Donation]:
+    for key in dict.fromkeys(buffer.argument for buffer in program.buffers):
+        buffers = [buffer for buffer in program.buffers if buffer.argument == key]
+        if program.step.options.donates_automatically:
+            reason = plan.donations[key].reason
+        else:
+            reason = "donated by hand" if key in program.donated else "not donated by hand"
+        yield Donation(
+            argument=program.step.signature.name(key),
+            bytes=sum(buffer.nbytes for buffer in buffers),
+            offered_bytes=sum(buffer.nbytes for buffer in buffers if buffer.offered),
+            reused_bytes=sum(buffer.nbytes for buffer in buffers if buffer.reused),
+            reason=reason,
+        )
