@@ -9,6 +9,7 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import jaxopt_fuse as jf
 from jaxopt_fuse._ir import Scan, walk
 from tests.helpers import run_passes
 from tests.sequence.scan_cells import (
@@ -147,12 +148,12 @@ def test_stacked_layers_share_a_budget_in_bytes_and_nest_to_meet_it():
 
         return total(layer(layer(xs)))
 
-    fun, args = jax.grad(loss), (W, normal(2, 211, 256))
+    fun, args = jax.grad(loss), (W, normal(2, 216, 256))
     with pytest.raises(ValueError, match="cannot be met for these 2 scans together") as error:
         budgeted(fun, *args, budget=1000)
     least = least_in(error)
     with pytest.raises(ValueError, match=f"is {least} bytes"):
-        budgeted(fun, *args, budget=least - 1)
+        jf.jit(fun, memory_budget=least - 1)(*args)
     rewritten, _, decisions = budgeted(fun, *args, budget=least, passes=("loops",))
     assert all(", then " in decision.message for decision in decisions)
     assert temporary_bytes(rewritten, *args) <= least
