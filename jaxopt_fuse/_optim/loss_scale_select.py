@@ -10,7 +10,7 @@ from jaxopt_fuse._packing.api import open_tree, pack_like, plain_structure
 
 def select_tree(skipped: jax.Array, old: Any, new: Any) -> Any:
     """`old` if `skipped`, else `new`. The result is packed as `new` is."""
-    if jax.tree.structure(old) != jax.tree.structure(new):
+    if len({jax.tree.structure(old), jax.tree.structure(new)}) > 1:
         if plain_structure(old) != plain_structure(new):
             raise ValueError(
                 "A step can only be undone if it keeps the structure of its state, but `old` is "

@@ -11,7 +11,6 @@ import optax
 from jaxopt_fuse._packing.layout import Layout
 from jaxopt_fuse._packing.packed import Packed, assemble, is_packed, plain_leaves
 
-
 COUNTS = "clean_streak", "overflow_streak", "total_skipped", "skipped", "stuck"
 
 

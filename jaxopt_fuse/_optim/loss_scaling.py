@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_fuse._optim.loss_scale_rule import ScaleRule
-from jaxopt_fuse._optim.loss_scale_state import LossScaleState, loss_scale_status
 from jaxopt_fuse._optim.loss_scale_select import select_tree
+from jaxopt_fuse._optim.loss_scale_state import LossScaleState, loss_scale_status
 from jaxopt_fuse._optim.transformation import require_transformation
 from jaxopt_fuse._packing.api import plain_structure
 

@@ -1,15 +1,17 @@
 """What to try next. Each figure comes from laying out or compiling the change that is advised."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir.versions import is_transposed
-from jaxopt_fuse._packing.api import holds_packed
 from jaxopt_fuse._packing.layout import DEFAULT_MAX_LEAF_SIZE, make_layout
+from jaxopt_fuse._packing.packed import is_packed
 from jaxopt_fuse._report.findings import Donation, Stall, format_bytes
 from jaxopt_fuse._report.program import Program, with_donation, with_options
+from jaxopt_fuse._step.frozen import is_frozen
 from jaxopt_fuse._step.plan import Plan
 
 # Smaller gains are not worth a change to anyone's code.
@@ -33,7 +35,7 @@ def _packing(program: Program) -> Iterator[str]:
     """Only state gains: an argument that is new on each call would have to be packed each time."""
     names, saved = [], 0
     for key, tree in program.call.items():
-        if key in program.donated and not holds_packed(tree):
+        if key in program.donated and not _holds_packed_or_objects(tree):
             leaves, treedef = jax.tree.flatten(tree)
             buckets = make_layout(treedef, leaves, DEFAULT_MAX_LEAF_SIZE).buckets
             saved += sum(len(bucket.members) - 1 for bucket in buckets)
@@ -44,6 +46,13 @@ def _packing(program: Program) -> Iterator[str]:
             f"Packing {_listed(names)} takes {count} buffers per call down to {count - saved}. "
             f"Before the loop, write `{'; '.join(f'{x} = jf.pack({x})' for x in names)}`."
         )
+
+
+def _holds_packed_or_objects(tree: Any) -> bool:
+    def is_either(node: Any) -> bool:
+        return is_packed(node) or is_frozen(node)
+
+    return any(map(is_either, jax.tree.leaves(tree, is_leaf=is_either)))
 
 
 def _automatic_donation(program: Program, plan: Plan) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """`explain`: compile a function with and without `jit`'s help, and compare."""
 
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +16,7 @@ from jaxopt_fuse._report.report import Report
 from jaxopt_fuse._report.stalls import find_stalls, loop_steps
 from jaxopt_fuse._step.api import jit
 from jaxopt_fuse._step.jitted import Jitted
+from jaxopt_fuse._step.objects import freeze
 from jaxopt_fuse._step.plan import Plan
 from jaxopt_fuse._step.signature import Arguments
 
@@ -51,10 +51,10 @@ def explain(fun: Callable[..., Any], /, *args: Any, measure: bool = False, **kwa
         >>> report.before.buffers, report.after.buffers, report.donation[0].reused_bytes
         (3, 2, 40)
     """
-    if isinstance(fun, types.MethodType) and isinstance(fun.__func__, Jitted):
-        fun, args = fun.__func__, (fun.__self__, *args)
-    jitted, call = _as_jitted(fun), Arguments(args, kwargs)
+    jitted, call = _as_jitted(fun, Arguments(args, kwargs))
     _check_arguments(jitted, call, measure)
+    if takes_objects := jitted._takes_objects(call):
+        jitted, call = jitted._pure, freeze(jitted._step, call)
 
     step = jitted._step
     context = step.options.context(jax.tree.leaves(step.dynamic(call)))
@@ -72,19 +72,21 @@ def explain(fun: Callable[..., Any], /, *args: Any, measure: bool = False, **kwa
         donation=donation,
         stalls=stalls,
         advice=advise(after, plan, donation, stalls),
-        measurement=measuring.measure(before, after) if measure else None,
+        measurement=measuring.measure(before, after, takes_objects) if measure else None,
     )
 
 
-def _as_jitted(fun: Callable[..., Any]) -> Jitted[..., Any]:
+def _as_jitted(fun: Any, call: Arguments) -> tuple[Jitted[..., Any], Arguments]:
     if not callable(fun):
         raise TypeError(
             f"explain takes the function and then its arguments, as in explain(step, state, batch);"
             f" got a {type(fun).__name__} first."
         )
+    if isinstance(getattr(fun, "__func__", None), Jitted):  # a bound method
+        fun, call = fun.__func__, Arguments((fun.__self__, *call.args), call.kwargs)
     if not isinstance(fun, Jitted):
-        return jit(fun)
-    return with_options(fun, debug=False) if fun._step.options.debug else fun
+        return jit(fun), call
+    return with_options(fun, debug=False) if fun._step.options.debug else fun, call
 
 
 def _check_arguments(jitted: Jitted[..., Any], call: Arguments, measure: bool) -> None:

@@ -21,8 +21,11 @@ _MOST_CALLS = 50
 _MOST_BYTES_IN_FLIGHT = 256 * 2**20
 
 
-def measure(before: Program, after: Program) -> Measurement:
-    differences = list(_differences(_result(before), _result(after)))
+def measure(before: Program, after: Program, takes_objects: bool) -> Measurement:
+    """A function of nnx objects returns their new states, a note of its own, and the result."""
+    old, new = _result(before), _result(after)
+    parts = [("objects", old[0], new[0]), ("result", old[2], new[2])] if takes_objects else []
+    differences = [x for part in parts or [("result", old, new)] for x in _differences(*part)]
     programs = before, after
     sizes = [_calls_per_round(program) for program in programs]
     # Taking turns spreads any drift in the machine's speed over both.
@@ -79,11 +82,11 @@ def _seconds_per_call(program: Program, count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def _differences(before: Any, after: Any) -> Iterator[Difference]:
+def _differences(name: str, before: Any, after: Any) -> Iterator[Difference]:
     pairs = zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True)
     for (path, old), new in pairs:
         if isinstance(old, np.ndarray):
-            yield difference("result" + jax.tree_util.keystr(path), old, new)
+            yield difference(name + jax.tree_util.keystr(path), old, new)
 
 
 def difference(name: str, old: np.ndarray, new: np.ndarray) -> Difference:

@@ -73,9 +73,7 @@ class Program:
             (k, x) for k, tree in zip(keys, infos, strict=True) for x in jax.tree.leaves(tree)
         ]
         # An argument that the program doesn't read has no sharding, and is not a parameter of it.
-        shardings = jax.tree.structure(self._compiled.args_info).flatten_up_to(
-            self._compiled.input_shardings
-        )
+        shardings = self._compiled.in_tree.flatten_up_to(self._compiled.input_shardings)
         kept = sum(sharding is not None for sharding in shardings)
         parameters = iter(reused[len(reused) - kept :])  # tokens and constants come first
         for (key, info), sharding in zip(leaves, shardings, strict=True):

@@ -119,13 +119,12 @@ def test_add_returns_while_the_step_is_still_running():
     def slow(x, steps):
         return jax.lax.fori_loop(0, steps, lambda _, x: jnp.tanh(x @ x), x).sum()
 
-    x, flushed = jnp.ones((256, 256)), []
+    # A GPU runs a data-dependent loop before the call returns, so this one is on the CPU.
+    x, flushed = jax.device_put(np.ones((256, 256), np.float32), jax.devices("cpu")[0]), []
     with jf.MetricLog(every=2, on_flush=flushed.append) as log:
         log.add(slow(x, 0))
         log.flush()
-        loss = slow(x, 500 if jax.default_backend() == "cpu" else 50_000)
-        if loss.is_ready():
-            pytest.skip("this backend runs a data-dependent loop before returning")
+        loss = slow(x, 1000)
         for _ in range(5):
             log.add(loss)
         assert not loss.is_ready()

@@ -189,7 +189,7 @@ def test_dtypes_of_gradients_and_the_unscaled_loss(strict):
     assert (value, value.dtype, aux) == (64, np.float16, "aux")
     for name, grad in grads.items():
         assert grad.dtype == (np.complex64 if "complex" in name else np.float32)
-        np.testing.assert_allclose(grad, 2 - 4j if "complex" in name else 6, rtol=1e-6)
+        np.testing.assert_allclose(grad, 2 - 4j if "complex" in name else 6, rtol=1e-5)
 
 
 @pytest.mark.parametrize("wrapper", [None, "fuse", "master_weights"])

@@ -144,6 +144,7 @@ def test_bytes_are_charged_to_the_right_argument_past_static_unused_and_token_on
 
 def test_a_scan_gets_its_rewrites_kernels_per_step_and_a_budget_that_comes_true():
     arguments = [np.eye(16, dtype=np.float32)] * 2, np.ones((100, 8, 16), np.float32)
+    arguments = jax.device_put(arguments, jax.devices("cpu")[0])
     report = jf.explain(rnn_gradient, *arguments)
     sources = {x.source for x in report.rewrites if x.applied and x.pass_name == "loops"}
     assert sources == {line_of(rnn_gradient.__wrapped__, 3)}
@@ -204,6 +205,23 @@ def test_measuring_leaves_a_mutable_reference_alone():
     report = jf.explain(count, calls, jax.random.key(0), measure=True)
     assert [x.largest for x in report.measurement.differences] == [0, 0]
     assert calls[...] == 0
+
+
+def test_nnx_objects_are_neither_changed_nor_consumed():
+    nnx = pytest.importorskip("flax.nnx")
+    model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    optimizer, kernel = nnx.Optimizer(model, TX, wrt=nnx.Param), np.array(model.kernel[...])
+
+    def step(model, optimizer, x):
+        loss, grads = nnx.value_and_grad(lambda model: model(x).var())(model)
+        optimizer.update(model, grads)
+        return loss
+
+    report = jf.explain(step, model, optimizer, X, measure=True)
+    np.testing.assert_array_equal(model.kernel[...], kernel)
+    assert optimizer.step[...] == 0
+    assert [(x.argument, x.reused_bytes) for x in report.donation][::2] == [("model", 80), ("x", 0)]
+    assert report.measurement.differences[-1].output == "result"
 
 
 def test_text_fits_the_terminal(packed, monkeypatch):

@@ -3,11 +3,13 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import jaxopt_fuse as jf
 from jaxopt_fuse._step.debug import run_debug
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -155,6 +157,23 @@ def test_shard_map_is_one_operation():
     assert debug(mapped, abs(x))[0].sharding.is_equivalent_to(x.sharding, 1)
     with pytest.raises(FloatingPointError, match="`shard_map`"):
         debug(mapped, x)
+
+
+def test_jit_with_debug_finds_why_a_packed_step_is_skipped():
+    tx = jf.loss_scaled(optax.sgd(0.1))
+
+    @jf.jit(debug=True)
+    def step(state, x):
+        loss = lambda params: jnp.sum(log(params["w"] * x) + params["b"])
+        _, grads = jf.scaled_value_and_grad(loss, state["opt"])(state["params"])
+        updates, opt = tx.update(grads, state["opt"])
+        return {"params": optax.apply_updates(state["params"], updates), "opt": opt}
+
+    params = {"w": np.ones_like(X), "b": np.ones_like(X)}
+    state = jf.pack({"params": params, "opt": tx.init(params)})
+    with pytest.warns(RuntimeWarning, match=f"`log` {at(log)}"):
+        assert jf.loss_scale_status(step(state, X)).skipped
+    assert not jf.loss_scale_status(step(state, abs(X))).skipped
 
 
 def test_under_a_transformation_the_function_is_traced():
