@@ -112,8 +112,11 @@ class Race:
         stopwatches = {}
         reference = None
         for entry in self._running():
-            with _failure_noted_in(entry.row), _compiles_counted_in(entry.row):
+            with _failure_noted_in(entry.row), contextlib.ExitStack() as counting:
+                counting.enter_context(_compiles_counted_in(entry.row))
                 runner = entry.start(self.case.check_calls)
+                if isinstance(entry.contender, Contender) and entry.contender.loop is not None:
+                    counting.close()  # a custom loop may have small programs of its own
                 if runner.result is not None:
                     reference = runner.result if reference is None else reference
                     distance = agreement.distance(runner.result, reference)

@@ -26,7 +26,8 @@ class Stopwatch:
         self._lone_calls: list[float] = []
         self._batches: list[float] = []
 
-        per_call = self._time(1)
+        # The first batch can pay for one-off work, such as recording a CUDA graph.
+        per_call = min(self._time(min_calls) / min_calls, self._time(1))
         self.calls = min_calls
         if per_call < _SLOW_CALL_SECONDS:
             trial = math.ceil(lap_seconds / 4 / per_call)

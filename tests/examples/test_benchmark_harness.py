@@ -134,6 +134,16 @@ def test_stopwatch_leaves_out_the_cost_of_filling_the_pipeline(monkeypatch):
     assert stopwatch.seconds_per_call() == pytest.approx([0.01])
 
 
+def test_stopwatch_is_not_misled_by_a_slow_first_call(monkeypatch):
+    clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(timing, "time", clock)
+
+    def run(calls):
+        clock.now += 0.001 * calls if clock.now else 1.0
+
+    assert timing.Stopwatch(run, lap_seconds=0.06).calls >= 60
+
+
 def test_distance_sees_small_leaves_and_other_shapes():
     assert agreement.distance([X, np.ones(1)], [X, np.zeros(1)]) == 1
     assert agreement.distance([X], [X.reshape(2, -1)]) == math.inf

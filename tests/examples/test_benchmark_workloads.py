@@ -11,7 +11,6 @@ from examples.benchmarks import cli, cudnn, data
 from examples.benchmarks.workloads import padding_rnn, rnn, step, sweep, update
 from examples.models.rnn import StackedRNN
 
-
 # Unless named here, a workload is represented by its first case, with every contender.
 SELECTIONS = {
     "update": ["--case", "gpt2/momentum"],
