@@ -1,7 +1,7 @@
 """`explain`: compile a function with and without `jit`'s help, and compare."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -54,7 +54,8 @@ def explain(fun: Callable[..., Any], /, *args: Any, measure: bool = False, **kwa
     jitted, call = _as_jitted(fun, Arguments(args, kwargs))
     _check_arguments(jitted, call, measure)
     if takes_objects := jitted._takes_objects(call):
-        jitted, call = jitted._pure, freeze(jitted._step, call)
+        call = freeze(jitted._step, call)
+        jitted = cast(Jitted[..., Any], jitted._pure)
 
     step = jitted._step
     context = step.options.context(jax.tree.leaves(step.dynamic(call)))
