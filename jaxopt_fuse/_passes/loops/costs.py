@@ -1,19 +1,28 @@
 """Decides whether a loop is worth rewriting, and in blocks of what size."""
 
+from __future__ import annotations
+
+import dataclasses
 import math
-from collections.abc import Collection
 
 from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._ir import versions
 from jaxopt_fuse._ir.primitives import MATMULS
 from jaxopt_fuse._passes.loops.execute import Schedule
 from jaxopt_fuse._passes.loops.kinds import is_float, is_movable
 from jaxopt_fuse._passes.loops.loop import Loop, nbytes
 from jaxopt_fuse._passes.loops.memory import peak_bytes
 from jaxopt_fuse._passes.loops.plan import Plan
+from jaxopt_fuse._passes.record import Context
 
 _SPARE_SHARE = 0.08  # of memory that is in use anyway; the promise is a tenth
 _NEGLIGIBLE_BYTES = 32 << 10
 _SMALLEST_BLOCK = 2
+
+# A CPU gains by not going over the weights in every step, and loses by going over the activations
+# once more. Below this many activations in a step, the cost of each operation's call decides.
+_FEW_ACTIVATIONS = 8192
+_WEIGHTS_PER_ACTIVATION = 2
 
 # One turn of a GPU loop should keep the device busy for longer than the host takes to launch it.
 _TURN_SECONDS = 120e-6
@@ -23,17 +32,57 @@ _BYTES_PER_SECOND = 2.5e12
 _MOST_UNROLLED = 8
 
 
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    """What is known about the memory of the program around a loop.
+
+    Attributes:
+      resident: Bytes that the program holds at some point in any case.
+      has_backward_loop: Whether the program holds the gradient of some loop.
+      nested: Whether we are in the body of another operation.
+    """
+
+    resident: int
+    has_backward_loop: bool
+    nested: bool = False
+
+    @classmethod
+    def of(cls, program: ir.Graph) -> Surroundings:
+        scans = [node for node in ir.walk(program) if node.op == "scan"]
+        held = [nbytes({*node.inputs, *_stacked_results(node)}) for node in scans]
+        return cls(
+            max([nbytes(program.inputs), *held]),
+            any(versions.is_transposed(node.origin.source) for node in scans),
+        )
+
+    @property
+    def spare(self) -> int:
+        """Bytes that a rewrite may add."""
+        return max(int(_SPARE_SHARE * self.resident), _NEGLIGIBLE_BYTES)
+
+    def spare_for(self, loop: Loop) -> int:
+        if loop.freed or not (self.nested and self.has_backward_loop):
+            return self.spare + loop.freed
+        # One block of a longer loop. Its backward pass stores more than this for the same steps.
+        products = [node.outputs[0] for node in loop.body.nodes if node.op in MATMULS]
+        return self.spare + loop.length * nbytes(v for v in products if v.size <= loop.width)
+
+
+def _stacked_results(scan: ir.Node) -> tuple[ir.Value, ...]:
+    return scan.outputs[versions.scan_counts(scan.params)[1] :]
+
+
 def has_weights(loop: Loop) -> bool:
     """Whether every step multiplies by the same matrix, which makes a loop a candidate."""
     return loop.length > 1 and any(loop.weight_side(node) is not None for node in loop.body.nodes)
 
 
-def objection(loop: Loop, graph: ir.Graph) -> str | None:
-    """Why a candidate is not a recurrent network that we may rearrange, if it isn't."""
+def objection(loop: Loop, graph: ir.Graph, context: Context) -> str | None:
+    """Why a candidate is not a recurrent network that gains from the rewrite, if it isn't."""
     body = loop.body
-    for node in ir.Scan.of(loop.node).body.nodes:
+    for node in loop.scan.body.nodes:
         if not is_movable(node):
-            return f"its body calls {node.op}, which may have side effects"
+            return f"its body calls {node.op}, which is not known to be safe to move"
     if any(node.op in ("scan", "while") for node in ir.walk(body)):
         return "it holds another loop, which is considered on its own"
     readers = [user for y in loop.ys for user in graph.users(y) if user.op == "scan"]
@@ -48,6 +97,8 @@ def objection(loop: Loop, graph: ir.Graph) -> str | None:
     for node in filter(loop.is_recurrent, matmuls):
         if any(value in loop.varying and value not in affected for value in node.inputs):
             return "each step has weights of its own, as in a scan over layers"
+    if context.platform == "cpu" and not context.auto_sharded and _is_best_in_cache(loop):
+        return "its batch is large beside its weights, and a CPU runs that faster step by step"
     return None
 
 
@@ -55,23 +106,26 @@ def _rematerialises(scan: ir.Node) -> bool:
     return any(node.op == "remat2" for node in ir.Scan.of(scan).body.nodes)
 
 
-def choose_schedule(
-    plan: Plan, disposable: Collection[ir.Value], resident: int, platform: str
-) -> Schedule | None:
-    """The largest blocks that fit in memory, or None if none do.
+def _is_best_in_cache(loop: Loop) -> bool:
+    weights = activations = 0
+    for node in loop.body.nodes:
+        if (side := loop.weight_side(node)) is None:
+            continue
+        weight, x, product = node.inputs[side], node.inputs[1 - side], node.outputs[0]
+        # These gain more than time: accuracy, fewer collectives, or a far better kernel.
+        if weight.dtype.itemsize < 4 or not x.aval.sharding.mesh.empty or node.op != "dot_general":
+            return False
+        weights += weight.size
+        activations += max(x.size, product.size)
+    return activations > _FEW_ACTIVATIONS and weights <= _WEIGHTS_PER_ACTIVATION * activations
 
-    Args:
-      plan: What to run.
-      disposable: The loop's operands that nothing else reads.
-      resident: Bytes that the program is known to hold while the loop runs.
-      platform: Where it will run.
-    """
+
+def choose_schedule(plan: Plan, graph: ir.Graph, spare: int, platform: str) -> Schedule | None:
+    """The largest blocks that take at most `spare` more bytes, or None if there are none."""
     loop = plan.loop
-    in_use = max(resident, nbytes([*loop.operands, *loop.ys]))
-    spare = loop.freed + max(int(_SPARE_SHARE * in_use), _NEGLIGIBLE_BYTES)
     unroll = loop.scan.unroll if loop.scan.unroll != 1 else _best_unroll(plan, platform)
-
-    xs = [inner for inner, outer in zip(loop.step_xs, loop.xs, strict=True) if outer in disposable]
+    ports = zip(loop.step_xs, loop.xs, strict=True)
+    xs = [inner for inner, outer in ports if _is_disposable(outer, loop, graph)]
     extra = peak_bytes(plan, xs) - nbytes([*xs, *loop.step_ys])
     block = loop.length
     if extra * loop.length > spare:
@@ -82,6 +136,12 @@ def choose_schedule(
     if loop.scan.unroll == 1:
         unroll = _divisor_near(block, min(unroll, block))
     return Schedule(block, unroll, fenced=platform == "gpu" and unroll != 1)
+
+
+def _is_disposable(value: ir.Value, loop: Loop, graph: ir.Graph) -> bool:
+    """Whether the memory of an operand is free once `loop` has read it."""
+    others = set(graph.users(value)) - {loop.node}
+    return not (others or value in graph.returned or value in graph.inputs)
 
 
 def _divisor_near(length: int, most: int, multiple_of: int = 1) -> int:
@@ -100,4 +160,4 @@ def _best_unroll(plan: Plan, platform: str) -> int:
             flops = 2 * math.sqrt(math.prod(value.size for value in values))
             seconds += max(flops / _FLOPS, nbytes(values) / _BYTES_PER_SECOND)
     seconds = 2 * _KERNEL_SECONDS + seconds / max(len(plan.stages), 1)
-    return max(1, min(_MOST_UNROLLED, math.ceil(_TURN_SECONDS / seconds)))
+    return min(_MOST_UNROLLED, math.ceil(_TURN_SECONDS / seconds))

@@ -71,7 +71,9 @@ def _invariants(plan: Plan, consts: Sequence[Any]) -> dict[ir.Value, Any]:
 class _Block:
     """Some consecutive steps. `stacked` holds, by value of the body, its array over those steps."""
 
-    def __init__(self, plan: Plan, schedule: Schedule, fixed: dict[ir.Value, Any], length: int) -> None:
+    def __init__(
+        self, plan: Plan, schedule: Schedule, fixed: dict[ir.Value, Any], length: int
+    ) -> None:
         self.plan = plan
         self.loop = plan.loop
         self.schedule = schedule

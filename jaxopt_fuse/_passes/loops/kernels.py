@@ -28,7 +28,9 @@ def emit_fenced(step: ir.Graph, num_carry: int, *arguments: Any) -> list[Any]:
     for node in step.nodes:
         results = ir.bind(node, *(_look_up(arrays, value) for value in node.inputs))
         for value, array in zip(node.outputs, results, strict=True):
-            arrays.setdefault(value, lax.optimization_barrier(array) if value in operands else array)
+            arrays.setdefault(
+                value, lax.optimization_barrier(array) if value in operands else array
+            )
 
     # These barriers stand between steps only: inside one they would split its kernel in two.
     known = {value: arrays[value] for value in arrays if value in settled}

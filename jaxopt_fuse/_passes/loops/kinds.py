@@ -10,10 +10,8 @@ from jaxopt_fuse._ir import primitives
 SHARD_SUMS = frozenset({"psum", "psum_invariant"})
 RELABELLING = frozenset({"pvary", "reshard", "sharding_constraint"})
 
-_CHEAP = (
-    primitives.ELEMENTWISE | primitives.REARRANGING | RELABELLING | {"bitcast_convert_type", "name"}
-)
-_COSTLY = primitives.PURE | SHARD_SUMS | {"scatter", "scatter-add", "sort", "top_k"}
+_CHEAP = primitives.ELEMENTWISE | primitives.REARRANGING | {"bitcast_convert_type", "name", "pvary"}
+_COSTLY = primitives.PURE | SHARD_SUMS | RELABELLING | {"scatter", "scatter-add", "sort", "top_k"}
 _CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 

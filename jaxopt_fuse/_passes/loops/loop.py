@@ -7,7 +7,8 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from jaxopt_fuse import _ir as ir
-from jaxopt_fuse._ir.primitives import MATMULS
+from jaxopt_fuse._ir.primitives import MATMULS, REARRANGING
+from jaxopt_fuse._passes.loops.kinds import Kind, kind
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -18,6 +19,7 @@ class Loop:
     the body's inputs and outputs. The properties give their counterparts inside the body.
 
     Attributes:
+      auto_sharded: Whether XLA may partition values in ways that their types do not show.
       freed: Bytes of residuals that this loop and its partner no longer store.
     """
 
@@ -28,17 +30,18 @@ class Loop:
     xs: Sequence[ir.Value]
     finals: Sequence[ir.Value]
     ys: Sequence[ir.Value]
+    auto_sharded: bool
     freed: int = 0
 
     @classmethod
-    def of(cls, node: ir.Node, graph: ir.Graph) -> Loop:
+    def of(cls, node: ir.Node, graph: ir.Graph, auto_sharded: bool) -> Loop:
         """The scan `node`, without the stacked results that nothing in `graph` reads."""
         scan = ir.Scan.of(node)
         finals, ys = scan.split_outputs(node.outputs)
         ys = [y for y in ys if graph.use_count(y)]
         outputs = [scan.body.outputs[value.index] for value in (*finals, *ys)]
         body = ir.subgraph(scan.body, scan.body.inputs, outputs)
-        return cls(scan, body, *scan.split_inputs(node.inputs), finals, ys)
+        return cls(scan, body, *scan.split_inputs(node.inputs), finals, ys, auto_sharded)
 
     @property
     def node(self) -> ir.Node:
@@ -88,7 +91,7 @@ class Loop:
         feeds = _carries_fed(self.body, self.carry_out)
         history = _closure([reads.get(value, 0) for value in self.carry_out])
         groups = {
-            sum(1 << other for other in _members(past) if history[other] >> index & 1)
+            sum(1 << other for other in members(past) if history[other] >> index & 1)
             for index, past in enumerate(history)
         }
         return {
@@ -100,6 +103,11 @@ class Loop:
 
     def is_recurrent(self, node: ir.Node) -> bool:
         return any(value in self.cycles for value in node.outputs)
+
+    def is_cheap(self, value: ir.Value) -> bool:
+        """Whether computing `value` a second time takes neither a kernel nor a collective."""
+        may_communicate = self.auto_sharded and value.op in REARRANGING - {"broadcast_in_dim"}
+        return value.node is not None and kind(value.node) is Kind.CHEAP and not may_communicate
 
     def weight_side(self, node: ir.Node) -> int | None:
         """If `node` multiplies something that varies by something that doesn't, which doesn't."""
@@ -129,7 +137,7 @@ def nbytes(values: Iterable[ir.Value]) -> int:
 # Sets of carries are held as bit masks: bit `i` stands for carry number `i`.
 
 
-def _members(mask: int) -> list[int]:
+def members(mask: int) -> list[int]:
     return [index for index in range(mask.bit_length()) if mask >> index & 1]
 
 

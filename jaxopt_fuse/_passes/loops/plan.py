@@ -139,9 +139,9 @@ class _Planner:
             return 0 if is_free else storage_price(value)
 
         def can_recompute(value: ir.Value) -> bool:
-            node = value.node
-            limit = Kind.CHEAP if node in recurrence else Kind.COSTLY
-            return node is not None and kind(node) <= limit
+            if value.node is None or value.node in recurrence:
+                return self.loop.is_cheap(value)
+            return kind(value.node) <= Kind.COSTLY
 
         cut = cheapest_cut(wanted, can_recompute, price)
         self.demand([value for value in cut if self.phases.get(value) != phase], in_memory=False)
@@ -159,8 +159,7 @@ class _Planner:
             return storage_price(value) if value.node is not None and value in self.phases else 0
 
         def can_recompute(value: ir.Value) -> bool:
-            is_cheap = value.node is not None and kind(value.node) is Kind.CHEAP
-            return is_cheap and self.phases[value] % 2 == 0 and not is_small(value)
+            return self.loop.is_cheap(value) and self.phases[value] % 2 == 0 and not is_small(value)
 
         return [v for v in cheapest_cut(earlier, can_recompute, price) if v in self.phases]
 

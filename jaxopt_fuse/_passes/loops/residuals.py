@@ -9,6 +9,7 @@ import collections
 import dataclasses
 from collections.abc import Collection
 
+import jax
 from jax import lax
 
 from jaxopt_fuse import _ir as ir
@@ -45,11 +46,8 @@ def shrink(
     def price(value: ir.Value) -> int:
         return 0 if value in free or value not in forward.varying else storage_price(value)
 
-    def can_recompute(value: ir.Value) -> bool:
-        return value.node is not None and kind(value.node) is Kind.CHEAP
-
     kept = [
-        value for value in cheapest_cut(wanted, can_recompute, price) if value in forward.varying
+        value for value in cheapest_cut(wanted, forward.is_cheap, price) if value in forward.varying
     ]
     saved = nbytes(residuals) - forward.length * nbytes(v for v in kept if v not in free)
     if saved <= 0:
@@ -105,7 +103,7 @@ def _join(forward: Loop, backward: Loop, residuals: list[ir.Value]) -> tuple[Loo
 
 def _stand_in(value: ir.Value, length: int) -> ir.Value:
     """A name for the stack of `value`, which no node computes until the new loop is traced."""
-    return ir.Value(value.aval.update(shape=(length, *value.shape), sharding=None))
+    return ir.Value(jax.core.ShapedArray((length, *value.shape), value.dtype))
 
 
 def _recompute(

@@ -5,6 +5,7 @@ as one more axis to contract. Totals are kept in at least float32.
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -177,14 +178,17 @@ def _total_dot(node: ir.Node, dtype: Any, left: Any, right: Any) -> Any:
     params = node.params
     (left_summed, right_summed), (left_batch, right_batch) = params["dimension_numbers"]
     summed = (0, *_shift(left_summed)), (0, *_shift(right_summed))
-    return lax.dot_general(
-        left,
-        right,
-        (summed, (_shift(left_batch), _shift(right_batch))),
+    dot = functools.partial(
+        lax.dot_general,
+        dimension_numbers=(summed, (_shift(left_batch), _shift(right_batch))),
         precision=params["precision"],
         preferred_element_type=dtype,
         out_sharding=params["out_sharding"],
     )
+    if dtype == left.dtype == right.dtype:
+        return dot(left, right)
+    # XLA's CPU backend has no kernel for some layouts of narrow operands with a wide result.
+    return lax.platform_dependent(left, right, cpu=lambda *x: dot(*map(widen, x)), default=dot)
 
 
 def _total_convolution(node: ir.Node, dtype: Any, left: Any, right: Any) -> Any:

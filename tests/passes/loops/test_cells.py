@@ -1,0 +1,205 @@
+"""Hand-written cells: each keeps its results, and only its recurrent matmuls stay in a loop."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxopt_fuse import _ir as ir
+from tests.helpers import assert_trees_match
+from tests.passes.loops.checks import (
+    BATCH,
+    WIDTH,
+    check,
+    evaluate,
+    lstm,
+    lstm_cell,
+    lstm_gates,
+    lstm_weights,
+    normal,
+    rewrite,
+    with_gradients,
+    zero_state,
+)
+
+W = lstm_weights()
+XS = normal(3, BATCH, WIDTH)
+
+
+def over_time(cell):
+    return lambda w, xs: lax.scan(lambda state, x: cell(w, state, x), zero_state(xs), xs)
+
+
+def layer_norm(w, state, x):
+    gates = x @ w["x"] + state[1] @ w["h"]
+    return lstm_gates(state[0], jax.nn.standardize(gates) * w["b"] + 0.1)
+
+
+def peepholes(w, state, x):
+    peep = jnp.tile(state[0], 4) * w["b"]
+    return lstm_gates(state[0], x @ w["x"] + state[1] @ w["h"] + peep)
+
+
+def einsum(w, state, x):
+    by_gate = w["h"].reshape(WIDTH, 4, WIDTH)
+    recurrent = jnp.einsum("hgk,bh->bgk", by_gate, state[1]).reshape(BATCH, -1)
+    return lstm_gates(state[0], jnp.einsum("bi,ig->bg", x, w["x"]) + recurrent)
+
+
+def output_projection(w, state, x):
+    state, h = lstm_cell(w, state, x)
+    return state, jax.nn.log_softmax(h @ w["x"])
+
+
+def masked_weights(w, state, x):
+    keep = np.arange(4 * WIDTH) % 3 > 0
+    return lstm_cell({**w, "h": jnp.where(keep, w["h"], 0) / 0.7}, state, x)
+
+
+def relu_and_cond(w, state, x):
+    state, h = lstm_cell(w, state, jax.nn.relu(x))
+    return state, lax.cond(x[0, 0] > 0, jnp.cos, jax.nn.softplus, h)
+
+
+def previous_input(w, state, x):
+    return (x, jnp.tanh((state[0] @ w["x"] + state[1] @ w["h"])[:, :WIDTH])), state[1]
+
+
+@pytest.mark.parametrize(
+    "cell", [lstm_cell, layer_norm, peepholes, einsum, output_projection, masked_weights]
+)
+def test_one_matmul_is_left_in_each_direction(cell):
+    assert check(with_gradients(over_time(cell)), W, XS).matmuls == [1, 1]
+
+
+@pytest.mark.parametrize("cell", [relu_and_cond, previous_input])
+def test_other_work_in_the_body(cell):
+    assert sum(check(with_gradients(over_time(cell)), W, XS).matmuls) == 2
+
+
+def test_a_recurrence_without_a_matmul_keeps_none():
+    def cell(w, state, x):
+        gate = jax.nn.sigmoid(x @ w["x"][:, :WIDTH])
+        h = gate * state[1] + (1 - gate) * (x @ w["h"][:, :WIDTH])
+        return (state[0], h), h
+
+    assert check(with_gradients(over_time(cell)), W, XS).matmuls == [0, 0]
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_dropout_with_a_key_in_the_carry_draws_the_same_masks(impl):
+    def model(w, xs, key):
+        def step(carry, x):
+            key, subkey = jax.random.split(carry[1])
+            state, h = lstm_cell(w, carry[0], x * jax.random.bernoulli(subkey, 0.5, x.shape))
+            return (state, key), h
+
+        return lax.scan(step, (zero_state(xs), key), xs)
+
+    result = check(with_gradients(model), W, XS, jax.random.key(0, impl=impl))
+    assert result.matmuls == [0, 1, 1]
+
+
+def test_an_embedding_gets_one_scatter_after_the_loop():
+    def model(w, table, tokens):
+        return lax.scan(lambda s, t: lstm_cell(w, s, table[t]), zero_state(XS), tokens)
+
+    tokens = np.array([[0, 1, 1], [49, 1, 7], [7, 7, 0]])
+    result = check(with_gradients(model), W, normal(50, WIDTH), tokens)
+    assert result.matmuls == [1, 1]
+    assert [node.op for node in result.graph.nodes].count("scatter-add") == 1
+    assert all(value.shape != (3, 50, WIDTH) for n in result.graph.nodes for value in n.outputs)
+
+
+def two_layers_concatenated(weights, xs):
+    def step(states, x):
+        new = []
+        for w, (c, h) in zip(weights, states, strict=True):
+            state, x = lstm_gates(c, jnp.concatenate([x, h], axis=-1) @ w)
+            new.append(state)
+        return new, x
+
+    return lax.scan(step, [zero_state(xs)] * 2, xs)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_layers_in_one_body_get_a_loop_each_with_half_the_matrix(platform):
+    weights = [normal(2 * WIDTH, 4 * WIDTH, seed=seed, scale=0.3) for seed in range(2)]
+    result = check(with_gradients(two_layers_concatenated), weights, XS, platform=platform)
+    dots = [n for scan in result.loops for n in scan.body.nodes if n.op == "dot_general"]
+    assert [dot.inputs[1].shape for dot in dots] == [(WIDTH, 4 * WIDTH)] * 4
+
+
+def test_a_matrix_on_the_left_of_a_concatenation_is_split_too():
+    def model(w, xs):
+        return lax.scan(lambda h, x: (jnp.tanh(w @ jnp.concatenate([h, x])),) * 2, xs[0], xs)
+
+    result = check(with_gradients(model), normal(WIDTH, 2 * WIDTH, scale=0.3), XS[:, 0])
+    dots = [n for scan in result.loops for n in scan.body.nodes if n.op == "dot_general"]
+    assert [max(x.size for x in dot.inputs) for dot in dots] == [WIDTH * WIDTH] * 2
+
+
+def test_an_awkward_width_is_padded_once_outside_the_loop():
+    w, xs = lstm_weights(width=520), normal(2, 1, 520)
+    result = check(with_gradients(lstm), w, xs)
+    dots = [n for scan in result.loops for n in scan.body.nodes if n.op == "dot_general"]
+    assert [dot.inputs[0].shape for dot in dots] == [(1, 544), (1, 2176)]
+    assert all(dot.inputs[1].node is None for dot in dots)
+
+
+def test_precision_and_result_type_stay_on_every_matmul():
+    def cell(w, state, x):
+        dot = lambda a, b: jnp.dot(a, b, precision="high", preferred_element_type=jnp.float32)
+        half = lambda a: a.astype(jnp.bfloat16)
+        return lstm_gates(state[0], dot(half(x), half(w["x"])) + dot(state[1], w["h"]))
+
+    result = rewrite(with_gradients(over_time(cell)), W, XS)
+    dots = [node for node in ir.walk(result.graph) if node.op == "dot_general"]
+    assert result.matmuls == [1, 1]
+    assert {dot.params["precision"] for dot in dots} == {(lax.Precision.HIGH,) * 2}
+    assert {dot.outputs[0].dtype for dot in dots} == {np.dtype("float32")}
+
+
+def test_counters_and_totals_keep_their_weak_types():
+    def model(w, xs):
+        def step(carry, x):
+            state, count, total = carry
+            state, h = lstm_cell(w, state, x * count)
+            return (state, count + 2, total + 0.5), (h, count, 1.0)
+
+        return lax.scan(step, (zero_state(xs), 1, 0.0), xs, reverse=True)
+
+    result = check(model, W, XS)
+    assert [scan.num_carry for scan in result.loops] == [2]
+
+
+def test_a_running_total_that_is_also_read_stays_in_the_loop():
+    def model(w, xs):
+        def step(carry, x):
+            state, h = lstm_cell(w, carry[0], x)
+            return (state, carry[1] + h), carry[1] + h
+
+        return lax.scan(step, (zero_state(xs), xs[0]), xs)
+
+    assert [scan.num_carry for scan in check(model, W, XS).loops] == [3]
+
+
+def test_nan_stays_in_its_own_row():
+    xs = XS.copy()
+    xs[1, 0, 0] = np.nan
+    result = check(with_gradients(lstm, argnums=1), W, xs)
+    assert result.applied
+
+
+def test_a_custom_derivative_survives_grad_outside():
+    @jax.custom_vjp
+    def halve_gradient(x):
+        return x
+
+    halve_gradient.defvjp(lambda x: (x, None), lambda _, g: (g / 2,))
+    model = over_time(lambda w, state, x: lstm_cell(w, state, halve_gradient(x)))
+    result = rewrite(model, W, XS)
+    assert result.matmuls == [1]
+    actual, expected = (evaluate(with_gradients(f), W, XS) for f in (result.fun, model))
+    assert_trees_match(actual, expected, rtol=2e-4, atol=2e-5)

@@ -1,0 +1,172 @@
+"""The rewrite saves memory in training, bounds it in inference, and leaves other scans alone."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._passes.loops.cut import cheapest_cut
+from tests.helpers import temp_bytes
+from tests.passes.loops.checks import (
+    check,
+    lstm,
+    lstm_cell,
+    lstm_weights,
+    normal,
+    peak_bytes,
+    rewrite,
+    with_gradients,
+    zero_state,
+)
+
+W = lstm_weights(32)
+XS = normal(64, 8, 32)
+PLATFORM = jax.default_backend()
+
+
+def test_the_cut_prefers_one_small_value_to_the_large_ones_around_it():
+    def fun(x):
+        small = jnp.sin(x).sum(axis=0)
+        return jnp.exp(small), jnp.cos(small)
+
+    graph = ir.trace(fun, XS)
+    (kept,) = cheapest_cut(graph.outputs, lambda value: True, lambda value: value.nbytes)
+    assert kept.size == XS[0].size
+
+
+def test_an_lstm_stores_its_gates_and_state_and_no_more():
+    result = rewrite(with_gradients(lstm), W, XS)
+    forward = result.loops[0]
+    _, stacked = forward.split_outputs(forward.body.outputs)
+    assert sum(value.size for value in stacked) == 6 * XS[0].size
+    assert result.said("cut what a scan stores")
+
+
+def test_training_takes_less_memory():
+    gradient = with_gradients(lstm)
+    result = rewrite(gradient, W, XS, platform=PLATFORM)
+    assert result.matmuls == [1, 1]
+    assert temp_bytes(jax.jit(result.fun), W, XS) < temp_bytes(jax.jit(gradient), W, XS)
+
+
+@pytest.mark.parametrize("length", [256, 251])
+def test_inference_runs_in_blocks(length):
+    xs = normal(length, 8, 32)
+    result = check(lstm, W, xs, platform=PLATFORM)
+    assert result.said("to bound memory")
+    assert result.matmuls[-1] == 1
+    assert peak_bytes(result.fun, W, xs) <= 1.1 * peak_bytes(lstm, W, xs)
+
+
+def test_weight_gradients_are_summed_block_by_block():
+    def last_state(w, table):
+        step = lambda state, t: (lstm_cell(w, state, table[t])[0], None)
+        return lax.scan(step, zero_state(XS), np.arange(70) % 64)[0]
+
+    def model(w, table):
+        (c, h), pull_back = jax.vjp(last_state, w, table)
+        # Returning the residuals makes them the caller's, so there are none to shrink.
+        return pull_back((c, h)), jax.tree.leaves(pull_back)
+
+    result = check(model, W, XS, platform="cpu")
+    assert any("summed" in d.message and "in blocks" in d.message for d in result.decisions)
+
+
+def test_a_step_too_large_to_double_is_left_alone():
+    result = rewrite(lstm, W, normal(4, 4096, 32))
+    assert not result.applied
+    assert result.said("too much memory")
+
+
+def test_a_cpu_keeps_a_loop_whose_batch_outweighs_its_weights():
+    xs = normal(8, 256, 32)
+    assert rewrite(with_gradients(lstm), W, xs, platform="cpu").said("faster step by step")
+    assert rewrite(with_gradients(lstm), W, xs, platform="gpu").matmuls == [1, 1]
+
+
+def mlp_loss(w, x):
+    return jnp.mean(jnp.tanh(jnp.tanh(x @ w["x"] + w["b"]) @ w["h"].T))
+
+
+def gradient_accumulation(w, xs):
+    def step(carry, x):
+        total, mean, count = carry
+        total = jax.tree.map(jnp.add, total, jax.grad(mlp_loss)(w, x))
+        return (total, 0.9 * mean + 0.1 * jnp.mean(x @ w["x"]), count + 1), None
+
+    return lax.scan(step, (jax.tree.map(jnp.zeros_like, w), 0.0, 0), xs)[0]
+
+
+def mapped(w, xs):
+    return lax.map(lambda x: mlp_loss(w, x), xs)
+
+
+def stacked_layers(w, xs):
+    def layer(h, weights):
+        return h + jnp.tanh(h @ w["x"])[:, :32] @ weights, None
+
+    return lax.scan(layer, xs[0], 0.1 * xs.reshape(-1, 32, 32))[0]
+
+
+def checkpointed_cell(w, xs):
+    return lax.scan(jax.checkpoint(lambda state, x: lstm_cell(w, state, x)), zero_state(xs), xs)
+
+
+@pytest.mark.parametrize(
+    ("fun", "reason"),
+    [
+        (gradient_accumulation, "bound memory"),
+        (with_gradients(mapped), "bound memory"),
+        (with_gradients(stacked_layers), "weights of its own"),
+        (with_gradients(checkpointed_cell), "jax.checkpoint"),
+    ],
+    ids=["accumulation", "map", "layers", "checkpoint"],
+)
+def test_scans_that_bound_memory_are_not_harmed(fun, reason):
+    result = check(fun, W, XS)
+    assert not result.applied
+    assert result.said(reason)
+    assert temp_bytes(jax.jit(result.fun), W, XS) <= 1.1 * temp_bytes(jax.jit(fun), W, XS)
+
+
+def test_callbacks_run_once_a_step_in_order():
+    seen = []
+
+    def model(w, xs):
+        def step(state, x):
+            jax.debug.callback(lambda v: seen.append(float(v)), x[0, 0], ordered=True)
+            return lstm_cell(w, state, x)
+
+        return lax.scan(step, zero_state(xs), xs)
+
+    result = check(model, W, XS[:5])
+    jax.effects_barrier()
+    assert seen == list(XS[:5, 0, 0]) * 2
+    assert not result.applied
+    assert result.said("debug_callback")
+
+
+def test_a_callback_that_declares_no_effect_is_not_moved():
+    def model(w, xs):
+        step = lambda state, x: lstm_cell(w, state, jax.pure_callback(np.sin, x, x))
+        return lax.scan(step, zero_state(xs), xs)
+
+    result = check(model, W, XS[:5])
+    assert not result.applied
+    assert result.said("pure_callback")
+
+
+def test_refs_are_read_and_written_in_order():
+    def model(w, xs):
+        latest = jax.new_ref(xs[0])
+
+        def step(state, x):
+            state, h = lstm_cell(w, state, x + latest[...])
+            latest[...] = h
+            return state, h
+
+        return lax.scan(step, zero_state(xs), xs), latest[...]
+
+    assert not check(model, W, XS[:5]).applied
