@@ -1,0 +1,193 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxopt_fuse as jf
+from jaxopt_fuse._packing.api import open_tree, pack_like
+from jaxopt_fuse._passes.buckets import segments
+from tests.helpers import assert_trees_match, count_ops, kernels, run_passes
+from tests.trees import layers, updater
+
+
+def coin_flips(params):
+    rng = np.random.default_rng(3)
+    return jax.tree.map(lambda _: bool(rng.integers(2)), params)
+
+
+def by_hand(state, grads):
+    params, velocity = state
+    new_params, new_velocity = {}, {}
+    for name in params:
+        new_velocity[name] = {k: 0.9 * velocity[name][k] + grads[name][k] for k in "wb"}
+        new_params[name] = {k: params[name][k] - 0.1 * new_velocity[name][k] for k in "wb"}
+    return new_params, new_velocity
+
+
+OPTIMIZERS = {
+    "momentum": optax.sgd(0.1, 0.9, nesterov=True),
+    "decay on matrices": optax.adamw(
+        0.1, weight_decay=0.1, mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p)
+    ),
+    "decay at random": optax.adamw(0.1, weight_decay=0.1, mask=coin_flips),
+    "clipped": optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1)),
+    "finite check": optax.apply_if_finite(optax.adam(0.1), 3),
+    "lamb": optax.lamb(0.1, weight_decay=0.1),
+    "lars": optax.lars(1.0, weight_decay=0.1),
+    "block rms": optax.chain(optax.clip_by_block_rms(0.5), optax.sgd(0.1, 0.9)),
+}
+
+
+def rewritten(step, state, *args, **context):
+    """`step` on packed state after the pass, its graph and its decisions."""
+
+    def packed_step(packed, *args):
+        return pack_like(step(open_tree(packed), *args), packed)
+
+    return run_passes(packed_step, jf.pack(state), *args, passes=("buckets",), **context)
+
+
+def check(step, state, *args, **context):
+    fused, graph, decisions = rewritten(step, state, *args, **context)
+    result = jax.jit(fused)(jf.pack(state), *args)
+    assert_trees_match(jf.unpack(result), jax.jit(step)(state, *args))
+    return graph, decisions
+
+
+def arithmetic(graph):
+    return sum(count_ops(graph, op) for op in ("mul", "add", "div", "sqrt", "is_finite"))
+
+
+@pytest.mark.parametrize("tx", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_work_does_not_grow_with_the_number_of_leaves(tx):
+    def setup(count):
+        params = layers(count) | {"gain": np.array(1.5, np.float32)}
+        grads = layers(count, seed=1) | {"gain": np.ones((), np.float32)}
+        return updater(tx), (params, tx.init(params)), grads
+
+    few, decisions = check(*setup(6), platform="gpu")
+    _, many, _ = rewritten(*setup(18), platform="gpu")
+    assert arithmetic(many) == arithmetic(few)
+    assert count_ops(many, "reduce_sum") == count_ops(few, "reduce_sum")
+    assert all(decision.applied for decision in decisions)
+
+
+def test_a_hand_written_loop_fuses_and_is_recorded_at_its_line(strict):
+    state, grads = (layers(20), layers(20, seed=2)), layers(20, seed=1)
+    graph, decisions = check(by_hand, state, grads)
+    assert arithmetic(graph) == 3
+    assert all(__file__ in decision.source for decision in decisions)
+    assert kernels(jf.jit(by_hand), jf.pack(state), grads) <= 4
+    assert kernels(jf.jit(by_hand, passes=()), jf.pack(state), grads) > 4
+
+
+def test_each_side_of_a_partition_is_fused_on_its_own():
+    tx = optax.partition({True: optax.adam(0.1), False: optax.sgd(0.1, 0.9)}, coin_flips)
+    params = layers(12)
+    graph, _ = check(updater(tx), (params, tx.init(params)), layers(12, seed=1))
+    assert count_ops(graph, "sqrt") == 1
+
+
+def test_mixed_dtypes_share_float32_moments():
+    tx = optax.adam(0.1, mu_dtype=jnp.float32)
+    params, grads = ({"a": layers(3, s), "b": layers(3, s, jnp.bfloat16)} for s in (0, 1))
+    step, state = updater(tx), (params, tx.init(params))
+    result = jf.jit(step)(jf.pack(state), grads)
+    assert_trees_match(jf.unpack(result), jax.jit(step)(state, grads), rtol=2e-2, atol=2e-2)
+
+
+def test_a_masked_out_leaf_is_untouched_by_the_step_it_skips():
+    params, grads = layers(), layers(seed=1)
+    params["layer0"]["b"][0] = np.inf  # 0 * inf would make this NaN
+    tx = OPTIMIZERS["decay on matrices"]
+    check(updater(tx), (params, tx.init(params)), grads)
+
+
+@pytest.mark.parametrize("name", ["lamb", "block rms"])
+def test_a_nan_stays_in_its_leaf(name):
+    params, grads, tx = layers(), layers(seed=1), OPTIMIZERS[name]
+    grads["layer2"]["w"][0, 0] = np.nan
+    result, _ = jf.jit(updater(tx))(jf.pack((params, tx.init(params))), grads)
+    assert sum(bool(np.isnan(leaf).any()) for leaf in jax.tree.leaves(result)) == 1
+
+
+def test_leaves_that_need_each_other_are_not_merged_into_a_cycle():
+    def step(state):
+        a = state["a"] * 2 + jnp.ones(2)
+        return {"a": a, "b": state["b"] * 2 + jnp.cumsum(a)}
+
+    _, decisions = check(step, {"a": np.ones(2, "f"), "b": np.ones(2, "f")})
+    assert decisions
+
+
+def test_unrelated_updates_are_declined():
+    def step(state):
+        return {"a": jnp.sin(state["a"]), "b": jnp.exp(state["b"])}
+
+    _, decisions = check(step, {"a": np.ones(2, "f"), "b": np.ones(3, "f")})
+    assert [decision.applied for decision in decisions] == [False]
+
+
+def test_a_transposed_leaf_is_not_taken_for_the_leaf():
+    square = {name: np.arange(9, dtype="f").reshape(3, 3) for name in "ab"}
+    check(lambda state: jax.tree.map(lambda x: x + x.T + x[:1], state), square)
+
+
+def test_a_custom_derivative_survives_an_outer_grad():
+    @jax.custom_jvp
+    def sign(x):
+        return jnp.sign(x)
+
+    sign.defjvp(lambda primals, tangents: (sign(*primals), tangents[0]))
+
+    def step(state):
+        return jax.tree.map(lambda x: x - 0.1 * sign(x) * jax.lax.stop_gradient(x), state)
+
+    def total(run, state):
+        return sum(jnp.sum(leaf) for leaf in jax.tree.leaves(jf.unpack(run(state))))
+
+    packed = jax.grad(total, 1)(jf.jit(step), jf.pack(layers(2)))
+    assert_trees_match(jf.unpack(packed), jax.grad(total, 1)(jax.jit(step), layers(2)))
+
+
+def test_a_long_chain_needs_no_recursion():
+    def step(state):
+        for _ in range(600):
+            state = [x * 1.001 + 0.5 for x in state]
+        return state
+
+    _, graph, _ = rewritten(step, [np.ones(2, "f"), np.ones(3, "f")])
+    assert arithmetic(graph) == 1200
+
+
+def test_a_global_norm_of_plain_leaves_is_one_reduction_unless_they_may_be_sharded():
+    grads = layers(10)
+    fused, graph, _ = run_passes(optax.tree.norm, grads, passes=("buckets",))
+    assert count_ops(graph, "reduce_sum") == 1
+    assert_trees_match(jax.jit(fused)(grads), jax.jit(optax.tree.norm)(grads))
+    _, graph, _ = run_passes(optax.tree.norm, grads, passes=("buckets",), auto_sharded=True)
+    assert count_ops(graph, "reduce_sum") == 20
+
+
+def test_a_norm_that_is_also_reported_per_leaf_keeps_both():
+    def step(params):
+        squares = jax.tree.map(lambda x: jnp.sum(x * x), params)
+        total = sum(jax.tree.leaves(squares))
+        return jax.tree.map(lambda x: x / total, params), {"each": squares}, total
+
+    assert_trees_match(jf.unpack(jf.jit(step)(jf.pack(layers()))), jax.jit(step)(layers()))
+
+
+@pytest.mark.parametrize("spare_work", [0, 2**23])
+def test_segment_reductions_match_numpy(spare_work):
+    sizes = [1, 7, 8, 8, 24, 64, 64, 640]
+    flat = np.random.default_rng(0).integers(0, 50, sum(sizes)).astype(np.int32)
+    pieces = np.split(flat, np.cumsum(sizes)[:-1])
+
+    def reduce(flat):
+        cases = (flat, "reduce_sum"), (flat > 0, "reduce_and"), (flat == 0, "reduce_or")
+        return [segments.reduce_segments(x, sizes, op, spare_work) for x, op in cases]
+
+    expected = [[f(piece) for piece in pieces] for f in (np.sum, np.all, lambda x: not x.all())]
+    assert [result.tolist() for result in jax.jit(reduce)(flat)] == expected

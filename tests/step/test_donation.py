@@ -1,0 +1,333 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax.training.train_state import TrainState
+from jax import lax
+from jax.tree import map as tree_map
+
+import jaxopt_fuse as jf
+from tests.helpers import assert_trees_equal, assert_trees_match
+from tests.trees import deleted, on_device, updater
+
+ADAM = optax.adamw(optax.cosine_decay_schedule(0.1, 10))
+
+
+def weights(seed=0):
+    rng = np.random.default_rng(seed)
+    return on_device({"w": rng.normal(size=(4, 4)).astype("f"), "b": np.ones(4, "f")})
+
+
+def batch():
+    return jnp.ones((3, 4))
+
+
+def predict(params, x):
+    return x + jnp.tanh(x @ params["w"] + params["b"])
+
+
+def loss(params, x):
+    return jnp.mean(predict(params, x) ** 2)
+
+
+def sgd(params, grads):
+    return tree_map(lambda p, g: p - 0.1 * g, params, grads)
+
+
+def descend(params, x):
+    return sgd(params, jax.grad(loss)(params, x))
+
+
+def average(ema, params, decay=0.99):
+    return tree_map(lambda e, p: decay * e + (1 - decay) * p, ema, params)
+
+
+def adam_apart(params, opt_state, x):
+    return updater(ADAM)((params, opt_state), jax.grad(loss)(params, x))
+
+
+def with_ema(params, ema, x, decay=0.99):
+    params = descend(params, x)
+    return average(ema, params, decay), params
+
+
+def with_statistics(params, stats, x):
+    return descend(params, x), average(stats, {"mean": x.mean(0), "var": x.var(0)}, 0.5)
+
+
+def distil(student, teacher, x):
+    grads = jax.grad(lambda p: jnp.sum((predict(p, x) - predict(teacher, x)) ** 2))(student)
+    return sgd(student, grads)
+
+
+def momentum_by_hand(params, grads, velocity):
+    velocity = tree_map(lambda v, g: 0.9 * v + g, velocity, grads)
+    return sgd(params, velocity), velocity
+
+
+def rnn(params, carry, xs):
+    def cell(carry, x):
+        h, c = carry
+        c = 0.5 * c + predict(params, h + x)
+        return (jnp.tanh(c), c), h
+
+    carry, ys = lax.scan(cell, carry, xs)
+    return jnp.sum(ys), carry
+
+
+def truncated_bptt(params, carry, xs):
+    grads, carry = jax.grad(rnn, has_aux=True)(params, carry, xs)
+    return sgd(params, grads), carry
+
+
+def through_layers(stack, x):
+    def run(stack):
+        y, _ = lax.scan(lambda x, layer: (predict(layer, x), None), x, stack)
+        return jnp.sum(y), y
+
+    grads, y = jax.grad(run, has_aux=True)(stack)
+    return sgd(stack, grads), y
+
+
+def noised(params, x):
+    x = 0.9 * x + 0.1 * jax.random.normal(jax.random.key(0), x.shape)
+    return descend(params, x), x
+
+
+def l2_loss(params, x):
+    return loss(params, x) + 0.45 * sum(jnp.sum(p**2) for p in params.values())
+
+
+def unless_overflow(params, x):
+    return lax.cond(jnp.isfinite(x).all(), descend, lambda params, _: params, params, x)
+
+
+def carry():
+    return batch(), batch()
+
+
+def sequence():
+    return jnp.ones((5, 3, 4))
+
+
+def stack():
+    return tree_map(lambda *xs: jnp.stack(xs), weights(), weights(1))
+
+
+def adam_state():
+    return ADAM.init(weights())
+
+
+def statistics():
+    return {"mean": jnp.zeros(4), "var": jnp.ones(4)}
+
+
+# name: (function, what makes its arguments, the positions that it donates)
+CASES = {
+    "params": (descend, [weights, batch], {0}),
+    "params and optimizer apart": (adam_apart, [weights, adam_state, batch], {0, 1}),
+    "together in, apart out": (
+        lambda state, x: (*adam_apart(*state, x), 0.0),
+        [lambda: (weights(), adam_state()), batch],
+        {0},
+    ),
+    "ema": (with_ema, [weights, weights, batch], {0, 1}),
+    "ema with a traced decay": (with_ema, [weights, weights, batch, lambda: jnp.ones(())], {0, 1}),
+    "ema alone": (average, [weights, weights], {0}),
+    "batch statistics": (with_statistics, [weights, statistics, batch], {0, 1}),
+    "rnn carry": (truncated_bptt, [weights, carry, sequence], {0, 1}),
+    "update in a cond": (unless_overflow, [weights, batch], {0}),
+    "updates in a scan": (
+        lambda p, xs: lax.scan(lambda p, x: (descend(p, x), None), p, xs)[0],
+        [weights, sequence],
+        {0},
+    ),
+    "gradient accumulator": (
+        lambda total, p, x: tree_map(jnp.add, total, jax.grad(loss)(p, x)),
+        [weights, weights, batch],
+        {0},
+    ),
+    "gradients passed in": (sgd, [weights, weights], {0}),
+    "gradients between the states": (momentum_by_hand, [weights] * 3, {0, 2}),
+    "optax update alone": (ADAM.update, [weights, adam_state, weights], {1}),
+    "teacher": (distil, [weights, weights, batch], {0}),
+    "teacher handed back": (lambda s, t, x: (distil(s, t, x), t), [weights, weights, batch], {0}),
+    "teacher beside the student": (
+        lambda pair, x: distil(*pair, x),
+        [lambda: (weights(), weights(1)), batch],
+        set(),
+    ),
+    "prediction like the batch": (
+        lambda p, x: (descend(p, x), predict(p, x)),
+        [weights, batch],
+        {0},
+    ),
+    "prediction after the update": (
+        lambda p, x, y: (p := descend(p, x), predict(p, y)),
+        [weights, batch, batch],
+        {0},
+    ),
+    "noised batch": (noised, [weights, batch], {0}),
+    "batch as a carry over layers": (through_layers, [stack, batch], {0}),
+    "grad": (jax.grad(loss), [weights, batch], set()),
+    "grad with an l2 term": (jax.grad(l2_loss), [weights, batch], set()),
+    "grad with decay added by hand": (
+        lambda p, x: tree_map(lambda g, p: g + 1e-4 * p, jax.grad(loss)(p, x), p),
+        [weights, batch],
+        set(),
+    ),
+    "evaluation": (lambda p, x: (p, predict(p, x)), [weights, batch], set()),
+    "evaluation with a total": (
+        lambda p, total, x: tree_map(lambda t: t + predict(p, x).sum(0), total),
+        [weights, statistics, batch],
+        set(),
+    ),
+    "evaluation of an rnn": (rnn, [weights, carry, sequence], set()),
+    "difference": (lambda a, b: tree_map(jnp.subtract, a, b), [weights, weights], set()),
+    "arithmetic": (lambda x, y: x - 0.1 * y, [batch, batch], set()),
+    "preprocessing": (lambda b: tree_map(lambda x: (x - x.mean()) / 2, b), [weights], set()),
+}
+
+
+def donated(jitted, *args):
+    positional, _ = jitted.trace(*args).args_info
+    return {i for i, arg in enumerate(positional) if any(x.donated for x in jax.tree.leaves(arg))}
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["plain", "packed"])
+@pytest.mark.parametrize(("fun", "makers", "expected"), CASES.values(), ids=CASES)
+def test_only_what_is_replaced_is_donated(fun, makers, expected, packed):
+    args = [make() for make in makers]
+    if packed:
+        args = [arg if isinstance(arg, jax.Array) else jf.pack(arg) for arg in args]
+    assert donated(jf.jit(fun), *args) == expected
+
+
+@pytest.mark.parametrize("prepare", [lambda state: state, jf.pack], ids=["plain", "packed"])
+def test_a_train_state_is_reused_in_place(prepare):
+    class State(TrainState):
+        batch_stats: dict
+        key: jax.Array
+
+    model = nn.Sequential([nn.Dense(4), nn.BatchNorm(False), nn.Dense(4)])
+
+    def step(state, x):
+        def objective(params):
+            variables = {"params": params, "batch_stats": state.batch_stats}
+            y, changed = model.apply(variables, x, mutable="batch_stats")
+            return jnp.mean((y - x) ** 2), changed
+
+        grads, changed = jax.grad(objective, has_aux=True)(state.params)
+        return state.apply_gradients(grads=grads, key=jax.random.split(state.key)[0], **changed)
+
+    x, key = jnp.arange(12.0).reshape(3, 4), jax.random.key(0)
+    tx = optax.sgd(0.1, 0.9)
+    start = State.create(apply_fn=None, tx=tx, key=key, **jax.jit(model.init)(key, x))
+    reference, fused = jax.jit(step), jf.jit(step)
+    expected = reference(reference(start, x), x)
+    first = fused(prepare(start), x)
+    compiled = fused.lower(first, x).compile().memory_analysis()
+    assert compiled.alias_size_in_bytes >= sum(leaf.nbytes for leaf in jax.tree.leaves(first))
+    second = fused(first, x)
+    assert deleted(first)
+    assert not deleted(x)
+    assert_trees_match(jf.unpack(second), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "outer",
+    [
+        lambda f: jax.jit(f),
+        lambda f: jax.vmap(f, (None, 0)),
+        lambda f: jax.grad(lambda p, x: f(p, x)["w"].sum(), 1),
+    ],
+    ids=["jit", "vmap", "grad"],
+)
+def test_a_call_on_tracers_donates_nothing(outer):
+    step, params = jf.jit(descend), weights()
+    step(weights(), batch())  # so that there is a warm path to avoid
+    assert_trees_match(outer(step)(params, batch()), outer(descend)(weights(), batch()))
+    assert not deleted(params)
+
+
+def test_donation_by_hand_replaces_the_automatic_kind():
+    args = weights(), weights(1), batch()
+    assert donated(jf.jit(with_ema, donate_argnums=()), *args) == set()
+    assert donated(jf.jit(with_ema, donate_argnums=1), *args) == {1}
+    assert donated(jf.jit(with_ema, donate_argnames="params"), *args) == {0}
+
+
+def test_keyword_arguments_are_donated_too():
+    params, x = weights(), batch()
+    jf.jit(descend)(x=x, params=params)
+    assert (deleted(params), deleted(x)) == (True, False)
+
+
+def test_signatures_that_donate_differently_can_alternate():
+    traces = []
+
+    @jf.jit(static_argnames="train")
+    def step(params, x, train):
+        traces.append(train)
+        return descend(params, x) if train else jax.grad(loss)(params, x)
+
+    for train in (True, False) * 3:
+        params = weights()
+        step(params, batch(), train)
+        assert deleted(params) == train
+    assert traces == [True, False]
+
+
+@pytest.mark.parametrize("warm", [False, True], ids=["first call", "later call"])
+@pytest.mark.parametrize("alias", [lambda x: x, lambda x: jax.device_put(x, x.sharding)])
+def test_duplicate_buffers_just_work(alias, warm):
+    for fun in with_ema, distil:
+        step = jf.jit(fun)
+        if warm:
+            step(weights(), weights(), batch())
+        params = weights()
+        other = tree_map(alias, params)
+        assert_trees_match(step(params, other, batch()), fun(weights(), weights(), batch()))
+    assert_trees_equal(other, weights())  # the teacher survives
+
+
+def test_an_rnn_may_start_h_and_c_from_one_array():
+    step, zeros = jf.jit(truncated_bptt), jnp.zeros((3, 4))
+    expected = truncated_bptt(weights(), (zeros, zeros), sequence())
+    params, state = step(weights(), (zeros, zeros), sequence())
+    assert_trees_match((params, state), expected, atol=1e-4)
+    step(params, state, sequence())
+    assert deleted(state)
+
+
+@pytest.mark.parametrize("make", [optax.contrib.prodigy, optax.contrib.dog])
+def test_optimizers_whose_state_starts_as_the_params(make):
+    tx, params = make(), weights()
+    expected = updater(tx)((weights(), tx.init(weights())), weights(1))
+    assert_trees_match(jf.jit(updater(tx))((params, tx.init(params)), weights(1)), expected)
+
+
+def test_an_array_that_the_step_closes_over_survives():
+    anchor = weights()
+    jf.jit(lambda params, x: distil(params, anchor, x))(anchor, batch())
+    assert not deleted(anchor)
+
+
+@pytest.mark.parametrize("warm", [False, True], ids=["first call", "later call"])
+def test_a_donated_argument_passed_again_is_named(warm):
+    step, params = jf.jit(descend), weights()
+    kept = jf.snapshot(params)
+    step(params, batch())
+    with pytest.raises(RuntimeError, match=r"params\['b'\].*snapshot.*donate_argnums=\(\)"):
+        (step if warm else jf.jit(descend))(params, batch())
+    assert_trees_equal(kept, weights())
+
+
+def test_a_donated_pack_cannot_be_read():
+    packed = jf.pack(weights())
+    jf.jit(descend)(packed, batch())
+    for read in jf.unpack, jf.snapshot, lambda packed: packed["w"]:
+        with pytest.raises(RuntimeError, match="snapshot"):
+            read(packed)
