@@ -1,0 +1,79 @@
+"""Decides whether two compilations of one program do the same maths.
+
+Results that agree to a few ulp pass. Any others must be at most twice as far from a float64
+reference as those of `jax.jit`. One call says little about that distance, since `jax.jit` may be
+exact by luck, so both are measured on several rescalings of the arguments.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tests.properties.arithmetic import is_float
+
+ULPS = 4
+_RESCALINGS = np.linspace(0.93, 1.07, 15)
+
+
+def assert_same_maths(ours, theirs, reference, args, coarsest, *, may_lose_nans=False):
+    """The three functions take NumPy `args`, which are in float64 for `reference`.
+
+    With `may_lose_nans`, a NaN that only `theirs` has is no fault.
+    """
+    expected, actual = theirs(*args), ours(*args)
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(expected)]
+    leaves = zip(paths, jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
+    doubtful = [i for i, leaf in enumerate(leaves) if not _is_close(*leaf, may_lose_nans)]
+    if not doubtful:
+        return
+    samples = [_distances(ours, theirs, reference, _rescale(args, k)) for k in _RESCALINGS]
+    for index in doubtful:
+        our_errors, their_errors, sizes = np.array([sample[index] for sample in samples]).T
+        error, usual = np.median(our_errors), np.quantile(their_errors, 0.75)
+        allowed = 2 * usual + ULPS * float(jnp.finfo(coarsest).eps) * np.median(sizes)
+        assert error <= allowed, (
+            f"result{paths[index]} is {error:.3g} from the float64 reference, and that of jax.jit "
+            f"{usual:.3g}, for values up to {np.median(sizes):.3g}"
+        )
+
+
+def _is_close(path, actual, expected, may_lose_nans):
+    """Whether two leaves agree to a few ulp. Raises if they differ in more than rounding."""
+    assert jax.typeof(actual) == jax.typeof(expected), f"result{path} changed its type"
+    if not is_float(expected):
+        np.testing.assert_array_equal(actual, expected, f"result{path}")
+        return True
+    tolerance = ULPS * float(jnp.finfo(expected.dtype).eps)
+    actual, expected = _wide(actual), _wide(expected)
+    if may_lose_nans:
+        actual = np.where(np.isnan(expected), np.nan, actual)
+    specials = [np.where(np.isfinite(x), 0, x) for x in (actual, expected)]
+    np.testing.assert_array_equal(*specials, f"the NaNs and infinities of result{path}")
+    return _largest(actual, expected) <= tolerance * _largest(expected, 0)
+
+
+def _distances(ours, theirs, reference, args):
+    """For each leaf: our error, that of `jax.jit`, and the size of its values."""
+    wide = jax.tree.map(lambda x: _wide(x) if is_float(x) else x, args)
+    results = [jax.tree.leaves(result) for result in (ours(*args), theirs(*args), reference(*wide))]
+    return [
+        (_largest(actual, exact), _largest(expected, exact), _largest(exact, 0))
+        for actual, expected, exact in zip(*results, strict=True)
+    ]
+
+
+def _rescale(args, factor):
+    """Ties, zeros and NaNs stay where they are."""
+    return jax.tree.map(lambda x: np.array(_wide(x) * factor, x.dtype) if is_float(x) else x, args)
+
+
+def _wide(leaf):
+    return np.array(leaf).astype(np.float64)
+
+
+def _largest(a, b):
+    """The largest finite difference."""
+    with np.errstate(invalid="ignore"):
+        difference = np.abs(_wide(a) - _wide(b))
+    return np.max(difference, initial=0, where=np.isfinite(difference))

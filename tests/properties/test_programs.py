@@ -1,0 +1,70 @@
+"""`jf.jit` against `jax.jit` on generated programs. `python -m tests.properties` runs many more."""
+
+import dataclasses
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.properties.agreement import assert_same_maths
+from tests.properties.check import check
+from tests.properties.programs import Program, generate, unchanged
+
+SEEDS = range(40)
+
+
+def test_generated_programs_agree_and_exercise_every_pass():
+    fired = []
+    for seed in SEEDS:
+        try:
+            fired += check(generate(seed))
+        except Exception as error:
+            error.add_note(f"python -m tests.properties --first {seed} --count 1 --traceback")
+            raise
+    for name, share in {"loops": 0.2, "buckets": 0.2, "masks": 0.1, "budget": 0.05}.items():
+        assert fired.count(name) >= share * len(SEEDS), name
+
+
+def test_a_seed_always_gives_the_same_arguments():
+    np.testing.assert_equal(generate(7).args, generate(7).args)
+
+
+def test_an_argument_that_is_lost_is_noticed():
+    def step(weights, x, _):
+        return [w - 0.1 * g for w, g in zip(weights, x, strict=True)]
+
+    args = [np.ones(2, np.float32)] * 2, [np.ones(2, np.float32)] * 2, ()
+    program = Program(step, args, unchanged, unchanged, True, np.float32, None, "cpu")
+    check(program)
+    with pytest.raises(AssertionError, match="was donated"):
+        check(dataclasses.replace(program, replaces_first=False))
+
+
+def running_sum(x):
+    return np.cumsum(x)[-1]
+
+
+def judge(ours):
+    x = np.random.default_rng(0).standard_normal(2000).astype(np.float32)
+    assert_same_maths(ours, running_sum, running_sum, (x,), np.float32)
+
+
+def test_the_tolerance_allows_a_sum_in_another_order():
+    judge(lambda x: functools.reduce(np.add, x.reshape(40, 50)).sum())
+
+
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        (lambda x: running_sum(x) * np.float32(1 + 2e-5), "float64 reference"),
+        (lambda x: running_sum(x.astype(np.float16).astype(x.dtype)), "float64 reference"),
+        (lambda x: running_sum(x[1:]), "float64 reference"),
+        (lambda x: np.float32("nan"), "NaNs and infinities"),
+        (lambda x: jnp.asarray(float(running_sum(x))), "changed its type"),
+    ],
+    ids=["twenty parts in a million", "half precision", "a lost term", "a NaN", "a weak type"],
+)
+def test_the_tolerance_rejects(fault, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        judge(fault)
