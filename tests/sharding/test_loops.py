@@ -1,0 +1,77 @@
+"""RNNs whose batch is partitioned."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+
+import jaxopt_fuse as jf
+from tests.sharding.meshes import (
+    assert_same_outcome,
+    collectives,
+    make_mesh,
+    normal,
+    place,
+)
+
+STEPS, BATCH, WIDTH = 24, 16, 32
+LENGTHS = np.arange(BATCH, dtype=np.int32) + 3
+
+
+def cell(params, h, x):
+    h = jnp.tanh(x @ params["input"] + h @ params["hidden"] + params["bias"])
+    return h, h
+
+
+def plain_loss(params, h, xs):
+    _, ys = lax.scan(lambda h, x: cell(params, h, x), h, xs)
+    return jnp.mean(ys**2)
+
+
+def inputs(mesh):
+    params = {
+        "input": normal(0, 8, WIDTH) / 2,
+        "hidden": normal(1, WIDTH, WIDTH) / 4,
+        "bias": normal(2, WIDTH),
+    }
+    h, xs = normal(3, BATCH, WIDTH), normal(4, STEPS, BATCH, 8)
+    return place(mesh, params), place(mesh, h, "x"), place(mesh, xs, None, "x")
+
+
+def compare(mesh, ours, theirs, *arguments):
+    with jax.set_mesh(mesh):
+        programs = [jitted.lower(*arguments).compile() for jitted in (ours, theirs)]
+        assert_same_outcome(*(program(*arguments) for program in programs))
+    return map(collectives, programs)
+
+
+@pytest.mark.parametrize("mode", ["Auto", "Explicit", "shard_map"])
+def test_weight_gradients_are_summed_over_devices_after_the_loop(mode):
+    mesh, gradient = make_mesh(mode.replace("shard_map", "Auto")), jax.grad(plain_loss)
+    if mode == "shard_map":
+        mean = jax.grad(lambda *arguments: lax.pmean(plain_loss(*arguments), "x"))
+        gradient = jax.shard_map(mean, in_specs=(P(), P("x"), P(None, "x")), out_specs=P())
+    ours, theirs = compare(mesh, jf.jit(gradient), jax.jit(gradient), *inputs(mesh))
+    assert ours == {"all-reduce": 1} and theirs["all-reduce"] >= STEPS
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("budget", [None, "sqrt"])
+def test_scan_with_lengths_gathers_nothing(kind, budget):
+    def scanned(params, h, xs, lengths):
+        step = lambda h, x: cell(params, h, x)
+        h, _ = jf.scan(step, h, xs, lengths=lengths, memory_budget=budget)
+        return jnp.mean(h**2)
+
+    def masked(params, h, xs, lengths):
+        def step(h, pair):
+            return jnp.where((pair[0] < lengths)[:, None], cell(params, h, pair[1])[0], h), None
+
+        return jnp.mean(lax.scan(step, h, (jnp.arange(STEPS), xs))[0] ** 2)
+
+    mesh = make_mesh(kind)
+    gradients = jf.jit(jax.grad(scanned, (0, 1))), jax.jit(jax.grad(masked, (0, 1)))
+    ours, theirs = compare(mesh, *gradients, *inputs(mesh), place(mesh, LENGTHS, "x"))
+    print(ours, theirs)
+    assert ours <= theirs
