@@ -15,6 +15,7 @@ from jaxopt_fuse._ir.primitives import MATMULS
 from jaxopt_fuse._passes.loops import carries, costs, matmuls, residuals
 from jaxopt_fuse._passes.loops.costs import Surroundings
 from jaxopt_fuse._passes.loops.execute import Schedule, execute
+from jaxopt_fuse._passes.loops.lifetimes import with_short_lifetimes
 from jaxopt_fuse._passes.loops.loop import Loop, nbytes
 from jaxopt_fuse._passes.loops.plan import Plan, make_plan
 from jaxopt_fuse._passes.record import Context
@@ -30,9 +31,11 @@ def _rewrite(graph: ir.Graph, context: Context, around: Surroundings) -> ir.Grap
     if not any(node.op == "scan" for node in ir.walk(graph)):
         return graph
     inside = dataclasses.replace(around, nested=True)
-    graph = ir.rewrite_bodies(graph, lambda body: _rewrite(body, context, inside))
+    graph = ir.rewrite_bodies(_open_calls(graph), lambda body: _rewrite(body, context, inside))
 
-    scans = [Loop.of(node, graph, context.auto_sharded) for node in graph.nodes if node.op == "scan"]
+    scans = [
+        Loop.of(node, graph, context.auto_sharded) for node in graph.nodes if node.op == "scan"
+    ]
     networks = [loop for loop in scans if _is_network(loop, graph, context)]
     changes = [(loop, _packed(loop, context, around)) for loop in scans if loop not in networks] + [
         (loop, _rearranged(loop, graph, context, around))
@@ -48,6 +51,17 @@ def _rewrite(graph: ir.Graph, context: Context, around: Surroundings) -> ir.Grap
             traced.update(zip(loop.results, results, strict=True))
             original = [value for value in loop.results if value.node is loop.node]
             editor.replace(original, [traced[value] for value in original])
+    return editor.finish()
+
+
+def _open_calls(graph: ir.Graph) -> ir.Graph:
+    """The forward pass of a checkpointed layer leaves its scan in a call that means nothing."""
+    editor = ir.Editor(graph)
+    for node in graph.nodes:
+        if node.op == "closed_call" and not node.effects:
+            (body,) = ir.bodies(node)
+            if any(inner.op == "scan" for inner in body.nodes):
+                editor.replace(node.outputs, editor.inline(body, *node.inputs))
     return editor.finish()
 
 
@@ -106,7 +120,10 @@ def _rearranged(
         )
         return loop.as_scan().emit if loop.freed else None
     context.applied(loop.node, _describe(loop, plan, schedule))
-    return functools.partial(execute, plan, schedule)
+    function = functools.partial(execute, plan, schedule)
+    if context.platform == "gpu" and loop.is_on_one_device:
+        return functools.partial(with_short_lifetimes, loop, function)
+    return function
 
 
 def _reshape_matmuls(loop: Loop, context: Context) -> Loop:

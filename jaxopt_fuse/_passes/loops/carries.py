@@ -103,7 +103,9 @@ def _roles(loop: Loop, indices: Sequence[int]) -> list[list[int]]:
     for family in _families(loop, indices):
         for place, index in enumerate(family):
             aval = loop.carry_in[index].aval
-            roles[len(family), place, aval.dtype, aval.weak_type, aval.manual_axis_type].append(index)
+            roles[len(family), place, aval.dtype, aval.weak_type, aval.manual_axis_type].append(
+                index
+            )
     return list(roles.values())
 
 

@@ -9,7 +9,7 @@ from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir import versions
 from jaxopt_fuse._ir.primitives import MATMULS
 from jaxopt_fuse._passes.loops.execute import Schedule
-from jaxopt_fuse._passes.loops.kinds import is_float, is_movable
+from jaxopt_fuse._passes.loops.kinds import Kind, is_float, is_movable, kind
 from jaxopt_fuse._passes.loops.loop import Loop, nbytes
 from jaxopt_fuse._passes.loops.memory import peak_bytes
 from jaxopt_fuse._passes.loops.plan import Plan
@@ -25,11 +25,12 @@ _FEW_ACTIVATIONS = 8192
 _WEIGHTS_PER_ACTIVATION = 2
 
 # One turn of a GPU loop should keep the device busy for longer than the host takes to launch it.
-_TURN_SECONDS = 120e-6
+_TURN_SECONDS = 110e-6
 _KERNEL_SECONDS = 2e-6
 _FLOPS = 300e12
 _BYTES_PER_SECOND = 2.5e12
-_MOST_UNROLLED = 8
+_MOST_UNROLLED = 8  # each copy of the step costs compile time
+_LONG_LOOP = 1024  # steps, which repay twice as many copies
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +98,7 @@ def objection(loop: Loop, graph: ir.Graph, context: Context) -> str | None:
     for node in filter(loop.is_recurrent, matmuls):
         if any(value in loop.varying and value not in affected for value in node.inputs):
             return "each step has weights of its own, as in a scan over layers"
-    if context.platform == "cpu" and not context.auto_sharded and _is_best_in_cache(loop):
+    if context.platform == "cpu" and loop.is_on_one_device and _is_best_in_cache(loop):
         return "its batch is large beside its weights, and a CPU runs that faster step by step"
     return None
 
@@ -112,8 +113,8 @@ def _is_best_in_cache(loop: Loop) -> bool:
         if (side := loop.weight_side(node)) is None:
             continue
         weight, x, product = node.inputs[side], node.inputs[1 - side], node.outputs[0]
-        # These gain more than time: accuracy, fewer collectives, or a far better kernel.
-        if weight.dtype.itemsize < 4 or not x.aval.sharding.mesh.empty or node.op != "dot_general":
+        # These gain more than time: accuracy, or a far better kernel.
+        if weight.dtype.itemsize < 4 or node.op != "dot_general":
             return False
         weights += weight.size
         activations += max(x.size, product.size)
@@ -154,10 +155,15 @@ def _best_unroll(plan: Plan, platform: str) -> int:
     if platform != "gpu":
         return 1
     loop, seconds = plan.loop, 0.0
-    for node in loop.body.nodes:
-        if node.op in MATMULS and loop.is_recurrent(node):
+    for node in filter(loop.is_recurrent, loop.body.nodes):
+        if kind(node) is not Kind.CHEAP:
+            seconds += _KERNEL_SECONDS
+        if node.op in MATMULS:
             values = [*node.inputs, *node.outputs]
             flops = 2 * math.sqrt(math.prod(value.size for value in values))
             seconds += max(flops / _FLOPS, nbytes(values) / _BYTES_PER_SECOND)
-    seconds = 2 * _KERNEL_SECONDS + seconds / max(len(plan.stages), 1)
-    return min(_MOST_UNROLLED, math.ceil(_TURN_SECONDS / seconds))
+    seconds = _KERNEL_SECONDS + seconds / max(len(plan.stages), 1)
+    most = 2 * _MOST_UNROLLED if loop.length >= _LONG_LOOP else _MOST_UNROLLED
+    wanted = min(most, math.ceil(_TURN_SECONDS / seconds))
+    near = range(wanted // 2 + 1, min(most, 2 * wanted - 1) + 1)
+    return min(near, key=lambda size: (loop.length % size != 0, abs(size - wanted), -size))

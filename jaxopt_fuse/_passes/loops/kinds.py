@@ -10,7 +10,8 @@ from jaxopt_fuse._ir import primitives
 SHARD_SUMS = frozenset({"psum", "psum_invariant"})
 RELABELLING = frozenset({"pvary", "reshard", "sharding_constraint"})
 
-_CHEAP = primitives.ELEMENTWISE | primitives.REARRANGING | {"bitcast_convert_type", "name", "pvary"}
+_FREE = {"bitcast_convert_type", "empty", "empty2", "name", "pvary"}
+_CHEAP = primitives.ELEMENTWISE | primitives.REARRANGING | _FREE
 _COSTLY = primitives.PURE | SHARD_SUMS | RELABELLING | {"scatter", "scatter-add", "sort", "top_k"}
 _CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
@@ -44,7 +45,9 @@ def kind(node: ir.Node) -> Kind:
 
 def is_movable(node: ir.Node) -> bool:
     """Whether `node` may run in another order, or in another loop."""
-    return not node.effects and (kind(node) is not Kind.PINNED or ir.is_pure(node))
+    if node.op in primitives.CALLS or node.op in ("cond", "scan", "while"):
+        return all(is_movable(inner) for body in ir.bodies(node) for inner in body.nodes)
+    return not node.effects and (node.op in _CHEAP or node.op in _COSTLY)
 
 
 def is_float(value: ir.Value) -> bool:

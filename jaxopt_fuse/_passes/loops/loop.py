@@ -101,6 +101,11 @@ class Loop:
             if group & read and group & feeds.get(value, 0)
         }
 
+    @property
+    def is_on_one_device(self) -> bool:
+        meshes = (value.aval.sharding.mesh for value in self.body.inputs)
+        return not self.auto_sharded and all(mesh.empty for mesh in meshes)
+
     def is_recurrent(self, node: ir.Node) -> bool:
         return any(value in self.cycles for value in node.outputs)
 

@@ -57,6 +57,19 @@ class _Dense:
         return self.output.ndim - 1 if self.side else 0
 
     @property
+    def parts(self) -> Sequence[ir.Value]:
+        """What was concatenated along the summed axis to make the input, or else the input."""
+        node = self.input.node
+        if node and node.op == "concatenate" and node.params["dimension"] == self.input_axis:
+            return node.inputs
+        return [self.input]
+
+    @property
+    def is_vector(self) -> bool:
+        """Whether the input is one row, for which XLA fuses the product with its neighbours."""
+        return self.input.size == self.input.shape[self.input_axis]
+
+    @property
     def signature(self) -> Hashable:
         """What two of these must share to become one."""
         return self.side, self.input.dtype, self.weight.dtype, *self.node.params.items()
@@ -96,16 +109,12 @@ def separate(loop: Loop) -> Loop:
     editor = ir.Editor(loop.body)
     for dense in _recurrent_matmuls(loop):
         cycle = loop.cycles[dense.output]
-        joined, users = dense.input.node, loop.body.users(dense.output)
-        if (
-            joined is not None
-            and joined.op == "concatenate"
-            and joined.params["dimension"] == dense.input_axis
-            and any(loop.cycles.get(part) != cycle for part in joined.inputs)
-        ):
-            parts = sorted(enumerate(joined.inputs), key=lambda p: loop.cycles.get(p[1]) == cycle)
-            by_rows = functools.partial(_by_rows, dense, [index for index, _ in parts])
-            results = editor.call(by_rows, dense.weight, *joined.inputs, like=dense.node)
+        users = loop.body.users(dense.output)
+        recurs = [loop.cycles.get(part) == cycle for part in dense.parts]
+        if not all(recurs):
+            order = sorted(range(len(recurs)), key=recurs.__getitem__)  # the recurrent parts last
+            by_rows = functools.partial(_by_rows, dense, order)
+            results = editor.call(by_rows, dense.weight, *dense.parts, like=dense.node)
             editor.replace([dense.output], results)
         elif (
             loop.body.use_count(dense.output) == len(users) == 1
@@ -141,7 +150,11 @@ def merge(loop: Loop) -> Loop:
 def _merge_shared(loop: Loop) -> Loop:
     groups = collections.defaultdict(list)
     for dense in _matmuls(loop):
-        groups[dense.input, loop.cycles.get(dense.output), dense.signature].append(dense)
+        cycle = loop.cycles.get(dense.output)
+        activations = loop.length * (dense.input.size + dense.output.size)
+        is_worth_a_copy = not dense.is_vector if cycle else dense.weight.size <= activations
+        if is_worth_a_copy:
+            groups[dense.input, cycle, dense.signature].append(dense)
     editor = ir.Editor(loop.body)
     for first, *others in groups.values():
         if others:
@@ -161,14 +174,18 @@ def _side_by_side(dense: _Dense, x: Any, *weights: Any) -> Sequence[Any]:
 
 def _merge_added(loop: Loop) -> Loop:
     body = loop.body
-    mergeable = {d.output: d for d in _recurrent_matmuls(loop) if body.use_count(d.output) == 1}
+    mergeable = {
+        dense.output: dense
+        for dense in _recurrent_matmuls(loop)
+        if body.use_count(dense.output) == 1 and not dense.is_vector
+    }
     editor = ir.Editor(body)
     visited: set[ir.Node] = set()
     for node in reversed(body.nodes):
         if node.op not in ADDITIONS or node in visited:
             continue
         terms = _addends(node, body, visited)
-        groups = collections.defaultdict(list)
+        groups: dict[Hashable, list[ir.Value]] = collections.defaultdict(list)
         for term in terms:
             is_candidate = term in mergeable and term.shape == node.outputs[0].shape
             key = (mergeable[term].signature, loop.cycles[term]) if is_candidate else len(groups)
@@ -218,18 +235,14 @@ def align(loop: Loop) -> Loop:
     """
     editor = ir.Editor(loop.body)
     for dense in _recurrent_matmuls(loop):
-        size, axis = dense.input.shape[dense.input_axis], dense.input_axis
+        size = dense.input.shape[dense.input_axis]
         extra = max((-size % tile for tile in _TILES if -size % tile <= size // 16), default=0)
-        if size < _TILES[-1] or size % _TILES[1] == 0 or not extra:
+        if dense.is_vector or size < _TILES[-1] or size % _TILES[1] == 0 or not extra:
             continue
-        joined = dense.input.node
-        is_joined = joined is not None and dense.input.op == "concatenate"
-        is_joined = is_joined and joined.params["dimension"] == axis
-        parts = joined.inputs if is_joined else [dense.input]
         padded = functools.partial(_padded, dense, extra)
-        product, unpadded = editor.call(padded, dense.weight, *parts, like=dense.node)
+        product, unpadded = editor.call(padded, dense.weight, *dense.parts, like=dense.node)
         editor.replace([dense.output], [product])
-        if is_joined:  # one kernel then serves its other readers too
+        if len(dense.parts) > 1:  # one kernel then serves its other readers too
             editor.replace([dense.input], [unpadded])
     return loop.with_body(editor.finish())
 

@@ -109,6 +109,8 @@ def _can_pass(loop: Loop, node: ir.Node) -> bool:
         node.params["feature_group_count"] > 1 or node.params["batch_group_count"] > 1
     ):
         return False
+    if node.outputs[0].dtype.itemsize < 2:  # quantised on purpose, which a sum must not skip
+        return False
     if node.op in _CONTRACTIONS:
         return all(value in loop.varying and is_float(value) for value in node.inputs)
     return bool(_scales(loop, node)) or (node.op in _LINEAR and all(map(is_float, node.inputs)))

@@ -141,10 +141,10 @@ def test_a_matrix_on_the_left_of_a_concatenation_is_split_too():
 
 
 def test_an_awkward_width_is_padded_once_outside_the_loop():
-    w, xs = lstm_weights(width=520), normal(2, 1, 520)
+    w, xs = lstm_weights(width=520), normal(2, 2, 520)
     result = check(with_gradients(lstm), w, xs)
     dots = [n for scan in result.loops for n in scan.body.nodes if n.op == "dot_general"]
-    assert [dot.inputs[0].shape for dot in dots] == [(1, 544), (1, 2176)]
+    assert [dot.inputs[0].shape for dot in dots] == [(2, 544), (2, 2176)]
     assert all(dot.inputs[1].node is None for dot in dots)
 
 
@@ -183,6 +183,17 @@ def test_a_running_total_that_is_also_read_stays_in_the_loop():
         return lax.scan(step, (zero_state(xs), xs[0]), xs)
 
     assert [scan.num_carry for scan in check(model, W, XS).loops] == [3]
+
+
+def test_a_total_of_quantised_terms_keeps_their_rounding():
+    def model(w, xs):
+        def step(carry, x):
+            state, h = lstm_cell(w, carry[0], x)
+            return (state, carry[1] + (h.T @ x).astype(jnp.float8_e4m3fn).astype(x.dtype)), h
+
+        return lax.scan(step, (zero_state(xs), jnp.zeros((WIDTH, WIDTH))), xs)
+
+    assert check(model, W, XS).applied
 
 
 def test_nan_stays_in_its_own_row():

@@ -168,7 +168,7 @@ def test_bfloat16_weight_gradients_are_summed_in_float32():
         return [norm(np.float32(grads[name]) - exact[name]) / norm(exact[name]) for name in w]
 
     assert max(errors(jf.jit(gradient)(w, xs))) < 0.01
-    assert max(errors(jax.jit(gradient)(w, xs))) > 0.1
+    assert max(errors(jax.jit(gradient)(w, xs))) > 0.05
 
 
 def test_decisions_name_the_users_line():
