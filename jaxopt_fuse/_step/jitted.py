@@ -29,6 +29,7 @@ from jaxopt_fuse._step.objects import (
 )
 from jaxopt_fuse._step.options import Options
 from jaxopt_fuse._step.signature import Arguments
+from jaxopt_fuse._step.stages import Stage
 from jaxopt_fuse._step.static import show_statics
 from jaxopt_fuse._step.step import Step
 from jaxopt_fuse._step.variants import Donated, Unchecked, Variants
@@ -94,10 +95,13 @@ class Jitted(Generic[P, R]):
         """Like `jax.jit(...).trace`: the rewritten program, donating what a call would."""
         given = Arguments(args, kwargs)
         if self._takes_objects(given):
-            return freeze(self._step, given).apply(self._pure.trace)
+            traced = freeze(self._step, given).apply(self._pure.trace)
+            return self._adapted(traced, call_with_objects)
         call = self._step.hide_static_leaves(given)
         self._warm = None  # the next call may find this trace, and has not been looked at
-        return self._variants.dispatch(call, lambda jitted, _: call.apply(jitted.trace))
+        traced = self._variants.dispatch(call, lambda jitted, _: call.apply(jitted.trace))
+        is_plain = call is given and not self._variants.has_static_results
+        return traced if is_plain else self._adapted(traced, _call_with_statics)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """Like `jax.jit(...).lower`."""
@@ -125,6 +129,11 @@ class Jitted(Generic[P, R]):
         could not tell tied weights from untied ones."""
         step = purify(self._step)
         return Jitted(step.fun, step.options)
+
+    def _adapted(self, traced: jax.stages.Traced, call: Callable[..., Any]) -> Any:
+        """A compiled program is called without the static arguments."""
+        step = Step(self._step.fun, self._step.options.without_statics())
+        return Stage(traced, functools.partial(call, step))
 
     def _takes_objects(self, call: Arguments) -> bool:
         return holds_objects(self._step.dynamic(call), in_states=self._changes_states)
@@ -199,6 +208,10 @@ class Jitted(Generic[P, R]):
     def _require_alive(self, call: Arguments) -> None:
         for key, tree in call.items():
             require_alive(tree, self._step.signature.name(key))
+
+
+def _call_with_statics(step: Step, call: Arguments, compiled: Callable[..., Any]) -> Any:
+    return show_statics(step.hide_static_leaves(call).apply(compiled))
 
 
 def _may_donate() -> bool:

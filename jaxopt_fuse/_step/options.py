@@ -1,6 +1,7 @@
 """The settings of `jit` and `rewrite`, checked."""
 
 import dataclasses
+import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from jaxopt_fuse._passes.pipeline import check_passes
 from jaxopt_fuse._passes.record import Context, platform_of
 
 _DONATION = "donate_argnums", "donate_argnames"
+_STATICS = "static_argnums", "static_argnames"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Options:
     def checked(
         cls, passes: Iterable[str], memory_budget: Any, debug: bool = False, **jax_options: Any
     ) -> "Options":
+        for name in jax_options.keys() & {*_DONATION, *_STATICS}:
+            jax_options[name] = _check_selection(name, jax_options[name])
         return cls(check_passes(passes), check_budget(memory_budget), bool(debug), jax_options)
 
     @property
@@ -32,10 +36,26 @@ class Options:
     def sets_shardings(self) -> bool:
         return any(name in self.jax_options for name in ("in_shardings", "out_shardings"))
 
+    def without_statics(self) -> "Options":
+        kept = {name: value for name, value in self.jax_options.items() if name not in _STATICS}
+        return dataclasses.replace(self, jax_options=kept)
+
     def context(self, leaves: Iterable[Any] = ()) -> Context:
         """The setting for passes over a call with these leaves, where they are known."""
         chosen = self.jax_options.get("device") or self.jax_options.get("backend")
         return Context(platform_of(leaves, chosen), self.sets_shardings, self.memory_budget)
+
+
+def _check_selection(name: str, given: Any) -> tuple[Any, ...] | None:
+    """An option such as `static_argnums`, as a tuple."""
+    if given is None:
+        return None
+    kind, what = (str, "a name") if name.endswith("names") else (numbers.Integral, "a position")
+    is_several = isinstance(given, Iterable) and not isinstance(given, str)
+    items = tuple(given) if is_several else (given,)
+    if not all(isinstance(item, kind) for item in items):
+        raise TypeError(f"{name} must be {what} or a sequence of them; got {given!r}.")
+    return items if kind is str else tuple(map(int, items))
 
 
 def require_callable(fun: Callable[..., Any], caller: str) -> None:

@@ -23,6 +23,8 @@ from jaxopt_fuse._step.step import Step
 T = TypeVar("T")
 Donated = frozenset[Key]
 
+_MAX_ROUTES = 2048  # forgetting one costs at most a trace
+
 
 class Unchecked(Exception):
     """A call that did not come through `dispatch` has a new signature."""
@@ -90,7 +92,8 @@ class Variants:
         """Apply `action` to the right `jax.jit` for `call` and to the arguments that it donates."""
         route = self._route(call) if self.needs_routing else None
         variant = self._routes.get(route) or self._first_guess(call)
-        outer, self._local.attempt = getattr(self._local, "attempt", None), _Attempt(call)
+        attempt = _Attempt(call)
+        outer, self._local.attempt = getattr(self._local, "attempt", None), attempt
         try:
             while True:
                 if variant not in self._jitted:
@@ -105,9 +108,14 @@ class Variants:
             self._local.attempt = outer
         self._latest = variant
         self._used.add(variant)
-        if route is not None:
-            self._routes[route] = variant
+        if route is not None or attempt.plan is not None:
+            self._remember(route or self._route(call), variant)
         return result
+
+    def _remember(self, route: Hashable, variant: _Variant) -> None:
+        if len(self._routes) >= _MAX_ROUTES:
+            self._routes.clear()
+        self._routes[route] = variant
 
     def _route(self, call: Arguments) -> Hashable:
         hidden = self._step.hide_static_arguments(call)

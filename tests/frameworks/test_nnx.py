@@ -253,11 +253,12 @@ def test_uncompiled_modes(mode):
     assert counter.count[...] == 2
 
 
-def test_lower_and_eval_shape_change_nothing():
+def test_ahead_of_time():
     counter = Counter()
     assert Counter.add.eval_shape(counter, 1).dtype == jnp.int32
-    assert "add" in Counter.add.lower(counter, 1).as_text()
+    compiled = Counter.add.lower(counter, 1).compile()
     assert counter.count[...] == 0
+    assert [compiled(counter, 1), compiled(counter, 2), counter.count[...]] == [1, 3, 3]
 
 
 def test_state_sharding():

@@ -73,5 +73,4 @@ def test_scan_with_lengths_gathers_nothing(kind, budget):
     mesh = make_mesh(kind)
     gradients = jf.jit(jax.grad(scanned, (0, 1))), jax.jit(jax.grad(masked, (0, 1)))
     ours, theirs = compare(mesh, *gradients, *inputs(mesh), place(mesh, LENGTHS, "x"))
-    print(ours, theirs)
     assert ours <= theirs
