@@ -124,9 +124,11 @@ class Jitted(Generic[P, R]):
             self._pure.clear_cache()
 
     @functools.cached_property
-    def _pure(self) -> "Jitted[..., Any]":
-        """Takes the calls with nnx objects. They never reach our own `jax.jit`'s cache, which
-        could not tell tied weights from untied ones."""
+    def _pure(self) -> Any:
+        """The `Jitted` for calls with nnx objects.
+
+        These never enter the warm path's cache, which cannot tell tied weights from untied ones.
+        """
         step = purify(self._step)
         return Jitted(step.fun, step.options)
 

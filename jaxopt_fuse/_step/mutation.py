@@ -72,8 +72,9 @@ def _holds_tracer(value: Any) -> bool:
 
 def _copy_of(name: str, argument: Any) -> str:
     nnx = sys.modules.get("flax.nnx")
-    if nnx is not None and isinstance(argument, nnx.State):
-        return f"nnx.merge(graphdef, {name}, copy=True)"
+    parts = argument if isinstance(argument, tuple | list) else [argument]
+    if nnx is not None and any(isinstance(part, nnx.State) for part in parts):
+        return "nnx.merge(..., copy=True)"
     return f"{name} = jax.tree.map(lambda x: x, {name})"
 
 

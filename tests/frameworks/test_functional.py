@@ -121,7 +121,7 @@ def test_train_step(framework, prepare):
     assert_trees_match(jf.unpack(outcome), expected)
     assert type(outcome[0]) is type(state) and len(traces) == 1
     kept = [x for x in jax.tree.leaves(state) if isinstance(x, jax.Array) and not x.is_deleted()]
-    # JAX drops an array that is never read, as haiku's debiased averages are, instead of donating it.
+    # Haiku's two debiased averages are never read, so JAX drops them instead of donating them.
     assert len(kept) == (2 if (framework, prepare) == (haiku, jf.snapshot) else 0)
 
 

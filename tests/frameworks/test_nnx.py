@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxopt_fuse as jf
-from tests.helpers import assert_trees_match, kernels, to_numpy
+from tests.helpers import assert_trees_match, to_numpy
 
 nnx = pytest.importorskip("flax.nnx")
 
@@ -92,21 +92,23 @@ def test_fused_optimizer():
 
 
 def test_state_stays_packed():
-    graphdef, plain = nnx.split(fresh())
+    kinds = nnx.Param, nnx.OptState, ...
+    graphdef, *plain = nnx.split(fresh(), *kinds)
 
     def step(state, x):
-        model, optimizer = nnx.merge(graphdef, state)
+        model, optimizer = nnx.merge(graphdef, *state)
         loss = train(model, optimizer, x)
-        return nnx.state((model, optimizer)), loss
+        return nnx.state((model, optimizer), *kinds), loss
 
-    state, fast, losses = jf.pack(plain), jf.jit(step), []
-    assert kernels(fast, state, X) < kernels(jax.jit(step, donate_argnums=0), plain, X)
+    state, fast, losses = tuple(map(jf.pack, plain)), jf.jit(step), []
+    assert str(fast.trace(state, X).jaxpr).count("= sqrt") == 1  # one Adam update for five leaves
     for _ in range(3):
         old = jax.tree.leaves(state)
         state, loss = fast(state, X)
         losses.append(loss)
-    assert isinstance(state, jf.Packed) and all(leaf.is_deleted() for leaf in old)
-    model, optimizer = nnx.merge(graphdef, jf.unpack(state))
+    assert all(isinstance(part, jf.Packed) for part in state)
+    assert all(leaf.is_deleted() for leaf in old)
+    model, optimizer = nnx.merge(graphdef, *jf.unpack(state))
     assert_trees_match((losses, nnx.state(model), nnx.state(optimizer)), reference())
     assert model.last.kernel is model.first.kernel
 

@@ -1,4 +1,4 @@
-"""Data-parallel, FSDP and tensor-parallel steps: values, shardings and collectives as in jax.jit."""
+"""Data-parallel, FSDP and tensor-parallel steps, held to `jax.jit` in values and collectives."""
 
 import functools
 
