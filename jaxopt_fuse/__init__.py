@@ -9,6 +9,8 @@ from jaxopt_fuse._optim.master_weights import master_weights
 from jaxopt_fuse._optim.momentum import momentum
 from jaxopt_fuse._packing.api import pack, snapshot, unpack
 from jaxopt_fuse._packing.packed import Packed
+from jaxopt_fuse._report.explain import explain
+from jaxopt_fuse._report.report import Report
 from jaxopt_fuse._sequence.attention import sequence_attention
 from jaxopt_fuse._sequence.ops import (
     sequence_cross_entropy,
@@ -27,6 +29,8 @@ from jaxopt_fuse._step.api import jit, rewrite
 __all__ = [
     "MetricLog",
     "Packed",
+    "Report",
+    "explain",
     "find_syncs",
     "fuse",
     "jit",

@@ -9,7 +9,7 @@ import jax
 
 from jaxopt_fuse._ir import may_be_partitioned
 from jaxopt_fuse._packing import flat
-from jaxopt_fuse._packing.buffers import copy_leaf
+from jaxopt_fuse._packing.buffers import copy_leaf, require_alive
 from jaxopt_fuse._packing.layout import Layout
 
 _join = jax.jit(flat.join)
@@ -139,6 +139,7 @@ def _fill(packed: Packed, part: Any) -> Any:
     slots = [leaf.index for leaf in jax.tree.leaves(part) if isinstance(leaf, _Slot)]
     if not slots:
         return part
+    require_alive(packed, "packed")
     leaves = iter(copied_leaves(packed, slots))
     return jax.tree.map(lambda leaf: next(leaves) if isinstance(leaf, _Slot) else leaf, part)
 

@@ -18,6 +18,7 @@ from jax.tree_util import PyTreeDef
 
 _LAYERS_IN_A_LIST = 3
 _LAYERS_ANYWHERE = 5
+_ONE_LAYER = 2  # twins of a weight and a bias are the gates of a cell, not roles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +77,6 @@ def _is_mostly_twins(roles: Sequence[range], shapes: Sequence[Any]) -> bool:
     copies = collections.Counter(tuple(shapes[role.start : role.stop]) for role in roles)
     total = sum(map(len, roles))
     return any(
-        count > 1 and len(twin) > 1 and 2 * count * len(twin) > total
+        count > 1 and len(twin) > _ONE_LAYER and 2 * count * len(twin) > total
         for twin, count in copies.items()
     )

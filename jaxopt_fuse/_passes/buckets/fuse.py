@@ -10,6 +10,8 @@ from jaxopt_fuse._ir import Editor, Graph, Node, Value
 from jaxopt_fuse._packing.flat import cut
 from jaxopt_fuse._passes.buckets import segments, views
 from jaxopt_fuse._passes.buckets.batches import find_batches
+from jaxopt_fuse._passes.buckets.staging import stage_vectors
+from jaxopt_fuse._passes.buckets.store import Store
 from jaxopt_fuse._passes.buckets.survey import Survey
 from jaxopt_fuse._passes.buckets.totals import Total, compute_total, find_totals
 from jaxopt_fuse._passes.buckets.widen import Widener
@@ -24,7 +26,7 @@ class Fuser:
         self.survey = survey
         self.context = context
         self.editor = Editor(survey.graph)
-        self.widener = Widener(self.editor, survey)
+        self.widener = Widener(self.editor, survey, Store(self.editor, context.platform != "cpu"))
         self._notes: list[tuple[int, Node | None, str]] = []
 
     def run(self) -> Graph:
@@ -36,7 +38,7 @@ class Fuser:
                 self.context.declined(node, "one leaf of a bucket needs the result for another")
             else:
                 self.context.applied(node, message)
-        return graph
+        return stage_vectors(graph)
 
     def _jobs(self) -> list[tuple[int, Callable[[], None]]]:
         """Each fusion, with the position at which its last member is computed."""

@@ -43,10 +43,10 @@ _Rule = Generator[Row, Value, Value]
 
 
 class Widener:
-    def __init__(self, editor: Editor, survey: Survey) -> None:
+    def __init__(self, editor: Editor, survey: Survey, store: Store) -> None:
         self.editor = editor
         self.survey = survey
-        self.store = Store(editor)
+        self.store = store
         self.operations = 0  # how many per-leaf operations have a wide twin so far
         self._done: dict[Row, Value] = {}
 
@@ -66,6 +66,8 @@ class Widener:
             result = self._done.get(needed)
             if result is None:
                 stack.append((needed, self._compute(needed, like)))
+        if result.size not in (1, sum(root.sizes)):
+            raise ValueError(f"a row of {sum(root.sizes)} elements came out as {result}")
         return self.store.concatenate([Span(result, 0, sum(root.sizes))], like)
 
     def _compute(self, row: Row, like: Node) -> _Rule:
@@ -125,6 +127,10 @@ class Widener:
         if any(m is None or m.size < n for m, n in zip(row.members, row.sizes, strict=True)):
             return None
         forms = [self.survey.form.get(member) for member in row.present]
+        # A scalar leaf's form also describes the scalars that it shares, so it matches no other.
+        array_forms = {form for form, size in zip(forms, row.sizes, strict=True) if size > 1}
+        if len(array_forms) == 1 and len(set(map(self.survey.operation, row.present))) == 1:
+            return None
         examples = dict(zip(forms, row.present, strict=True))
         for form, example in examples.items():
             if form is None or example.op not in _HARMLESS or example in self.store.held:

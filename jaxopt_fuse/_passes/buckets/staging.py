@@ -1,0 +1,62 @@
+"""Copies biases and scales out of their bucket before the model reads them.
+
+Left alone, XLA fuses each slice into the kernels that read it. Every layer's kernels then differ in
+an offset, so none can be shared, and a deep model takes several times as long to compile. Behind a
+barrier the slices become a few kernels with many results, and the layers are alike again.
+"""
+
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from jaxopt_fuse._ir import Editor, Graph, Value
+from jaxopt_fuse._ir.primitives import ELEMENTWISE
+from jaxopt_fuse._passes.buckets import views
+
+_LARGEST = 2**14
+_FEWEST = 16
+_FOLLOWED = ELEMENTWISE | {"broadcast_in_dim", "reshape", "squeeze"}
+
+
+def stage_vectors(graph: Graph) -> Graph:
+    editor = Editor(graph)
+    for node in graph.nodes:
+        if not views.is_flat(node, "split"):
+            continue
+        vectors = [x for x in node.outputs if 1 < x.size <= _LARGEST and _is_broadcast(graph, x)]
+        if len(vectors) >= _FEWEST:
+            # A piece cannot be replaced by a function of itself, so it is cut out anew.
+            starts = dict(
+                zip(
+                    node.outputs,
+                    itertools.accumulate((x.size for x in node.outputs), initial=0),
+                    strict=False,
+                )
+            )
+            ranges = [(starts[vector], starts[vector] + vector.size) for vector in vectors]
+            stage = functools.partial(_stage, ranges)
+            editor.replace(vectors, editor.call(stage, node.inputs[0], like=node))
+    return editor.finish()
+
+
+def _stage(ranges: list[tuple[int, int]], bucket: Any) -> list[Any]:
+    # XLA merges fusions that read all of one array, but leaves bare slices of it a kernel each. A
+    # choice that it cannot see through makes the one look like the other.
+    whole = lax.select(lax.optimization_barrier(np.True_), bucket, lax.full_like(bucket, 0))
+    return lax.optimization_barrier([lax.slice(whole, (start,), (stop,)) for start, stop in ranges])
+
+
+def _is_broadcast(graph: Graph, piece: Value) -> bool:
+    """Whether `piece` is spread over something larger, as a bias is over a batch."""
+    pending, seen = [piece], {piece}
+    while pending:
+        for user in graph.users(pending.pop()):
+            if user.op in _FOLLOWED and (result := user.outputs[0]) not in seen:
+                if result.size > piece.size:
+                    return True
+                seen.add(result)
+                pending.append(result)
+    return False
