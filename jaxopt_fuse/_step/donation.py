@@ -5,7 +5,7 @@ A wrong donation deletes the user's data and a missed one only costs time, so do
 
 import collections
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from jax.tree_util import treedef_is_leaf
 
@@ -26,40 +26,56 @@ class _Match:
     """The result leaves that would replace an argument, and the evidence for each of its leaves."""
 
     results: frozenset[int]
-    evidence: list[Evidence]
+    evidence: dict[int, Evidence]
 
     @property
     def best(self) -> Evidence:
-        return max(self.evidence, default=Evidence.UNCHANGED)
+        return max(self.evidence.values(), default=Evidence.UNCHANGED)
 
 
 def decide(capture: Capture, succession: Succession) -> dict[Key, Donation]:
     """A verdict for each argument that holds an array."""
-    arguments = {
-        key: part
-        for key, part in capture.arguments.items()
-        if any(isinstance(capture.inputs[leaf], Value) for leaf in part.leaves)
-    }
+    arguments = {key: part for key, part in capture.arguments.items() if _arrays(capture, part)}
     matcher = _Matcher(capture, succession)
     matches = {key: match for key, part in arguments.items() if (match := matcher.match(part))}
     verdicts = dict.fromkeys(arguments, Donation(False, "its next value is not returned"))
     # One array that happens to look like `x - 0.1 * y` does not make a function an update.
-    certain = sum(match.evidence.count(Evidence.CERTAIN) for match in matches.values())
-    is_update = certain >= (1 if succession.has_gradient else 2)
+    evidence = [found for match in matches.values() for found in match.evidence.values()]
+    is_update = evidence.count(Evidence.CERTAIN) >= (1 if succession.has_gradient else 2)
     structures = collections.Counter(part.treedef for part in arguments.values())
     contenders = {}
     for key, match in matches.items():
         treedef = arguments[key].treedef
         is_distinct = structures[treedef] == 1 and not treedef_is_leaf(treedef)
+        is_whole = _changes_all(capture, arguments[key], match)
         if match.best == Evidence.UNCHANGED:
             verdicts[key] = Donation(False, "it is returned without an update")
         elif not is_update:
             verdicts[key] = Donation(False, "the function does not look like a training step")
-        elif match.best == Evidence.POSSIBLE and not is_distinct:
+        elif match.best == Evidence.POSSIBLE and not (is_distinct and is_whole):
             verdicts[key] = Donation(False, "a result depends on it, but may not be its next value")
         else:
             contenders[key] = (treedef.num_nodes, match.best)
+    if _only_changes_data(arguments, contenders):
+        reason = "it follows a tree that is not updated, as a batch follows a model"
+        return verdicts | dict.fromkeys(contenders, Donation(False, reason))
     return verdicts | dict(_share_out(contenders, matches))
+
+
+def _arrays(capture: Capture, part: Part) -> list[int]:
+    return [leaf for leaf in part.leaves if isinstance(capture.inputs[leaf], Value)]
+
+
+def _changes_all(capture: Capture, part: Part, match: _Match) -> bool:
+    """Whether all of `part` but scalars is added to, unlike a batch with one field changed."""
+    arrays = (leaf for leaf in _arrays(capture, part) if capture.inputs[leaf].size != 1)
+    return all(match.evidence.get(leaf) == Evidence.POSSIBLE for leaf in arrays)
+
+
+def _only_changes_data(arguments: dict[Key, Part], changed: Collection[Key]) -> bool:
+    """Whether the function is like `attack(params, x)`, which descends on `x` instead."""
+    trees = {key for key, part in arguments.items() if not treedef_is_leaf(part.treedef)}
+    return next(iter(arguments), None) in trees and trees.isdisjoint(changed)
 
 
 def _share_out(
@@ -85,11 +101,11 @@ class _Matcher:
 
     def match(self, part: Part) -> _Match | None:
         """The subtree of the result that best succeeds `part`, or else one for each child."""
-        by_shift: dict[int, list[Evidence]] = {}
+        by_shift: dict[int, dict[int, Evidence]] = {}
         for leaf in part.leaves:
             for result, evidence in self._links.get(leaf, {}).items():
-                by_shift.setdefault(result - leaf, []).append(evidence)
-        for shift in sorted(by_shift, key=lambda shift: -sum(by_shift[shift])):
+                by_shift.setdefault(result - leaf, {})[leaf] = evidence
+        for shift in sorted(by_shift, key=lambda shift: -sum(by_shift[shift].values())):
             result = Part(part.start + shift, part.treedef)
             if result in self._results and self._capture.same_types(part, result.start):
                 return _Match(frozenset(result.leaves), by_shift[shift])
@@ -102,4 +118,4 @@ class _Matcher:
         if not found or any(match.best == Evidence.UNCHANGED for match in found):
             return None
         results = frozenset().union(*(match.results for match in found))
-        return _Match(results, [evidence for match in found for evidence in match.evidence])
+        return _Match(results, {leaf: e for match in found for leaf, e in match.evidence.items()})

@@ -12,7 +12,7 @@ OTHER = -1  # stands for whatever is not linear in an argument
 
 # A scalar that is only known at run time, such as a scheduled learning rate, counts as a small
 # positive number. It then keeps its sign, and is never taken for a decay.
-_UNKNOWN = 1e-9
+UNKNOWN = 1e-9
 _MAX_TERMS = 8
 _TRANSPARENT = frozenset(
     """
@@ -142,4 +142,4 @@ def _factor(scalar: Value, flow: Flow, invert: bool) -> float:
     if isinstance(number, int | float) and number != 0:
         return 1 / number if invert else number
     # `1 - beta` reads as minus beta, so only a sign that a product or a negation gave is believed.
-    return math.copysign(_UNKNOWN, flow.weight if scalar.op in ("mul", "neg", "div") else 1)
+    return math.copysign(UNKNOWN, flow.weight if scalar.op in ("mul", "neg", "div") else 1)

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from jaxopt_fuse._ir import Graph, Scan, Value, bodies
 from jaxopt_fuse._ir.primitives import CALLS, MATMULS
 
@@ -12,7 +14,12 @@ def is_recurrent(scan: Scan) -> bool:
     """Whether `scan` reads a sequence, and multiplies its carry by the same weights each step."""
     _, carry, xs = scan.split_inputs(scan.body.inputs)
     sources = dict.fromkeys(carry, _CARRY) | dict.fromkeys(xs, _INPUT)
-    return bool(xs) and _has_fixed_weights(scan.body, sources)
+    return any(map(_is_data, xs)) and _has_fixed_weights(scan.body, sources)
+
+
+def _is_data(x: Value) -> bool:
+    """Not a time or a random key, which a solver or a stack of tied layers scans over."""
+    return x.size > 1 and isinstance(x.dtype, np.dtype) and x.dtype != np.uint32
 
 
 def _has_fixed_weights(graph: Graph, given: Mapping[Value, int]) -> bool:

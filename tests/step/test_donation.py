@@ -13,6 +13,7 @@ from tests.helpers import assert_trees_equal, assert_trees_match
 from tests.trees import deleted, on_device, updater
 
 ADAM = optax.adamw(optax.cosine_decay_schedule(0.1, 10))
+ADAFACTOR = optax.adafactor(0.1)
 
 
 def weights(seed=0):
@@ -104,6 +105,64 @@ def unless_overflow(params, x):
     return lax.cond(jnp.isfinite(x).all(), descend, lambda params, _: params, params, x)
 
 
+def residual_after_update(params, x, y):
+    grads = jax.grad(lambda p: jnp.sum((predict(p, x) - y) ** 2))(params)
+    params = sgd(params, grads)
+    return params, y - predict(params, x)
+
+
+def drift(student, teacher, x):
+    student = distil(student, teacher, x)
+    return student, tree_map(jnp.subtract, teacher, student)
+
+
+def reduced_variance(params, anchor, mean, x):
+    now, then = (jax.grad(loss)(p, x) for p in (params, anchor))
+    return tree_map(lambda a, b, c: a - b + c, now, then, mean)
+
+
+def with_targets(params, data):
+    targets = data["reward"] + 0.99 * jnp.tanh(data["x"] @ params["w"])
+    return descend(params, data["x"]), {**data, "reward": targets}
+
+
+def repeated(layer, steps):
+    """A train step for a network that uses the same weights for each of `steps`."""
+
+    def run(params, x):
+        y, _ = lax.scan(lambda x, step: (layer(predict(params, x), step), None), x, steps())
+        return jnp.sum(y), y
+
+    def step(params, x):
+        grads, y = jax.grad(run, has_aux=True)(params, x)
+        return sgd(params, grads), y
+
+    return step
+
+
+def dropout(x, key):
+    return x * jax.random.bernoulli(key, 0.9, x.shape)
+
+
+def decayed_by_hand(params, x, rate):
+    grads = jax.grad(loss)(params, x)
+    return tree_map(lambda p, g: p * (1 - rate * 0.01) - rate * g, params, grads)
+
+
+def adversarial(first, second, x):
+    second = descend(second, predict(first, x))
+    grads = jax.grad(lambda p: loss(second, predict(p, x)))(first)
+    return sgd(first, {"w": grads["w"] @ grads["w"].T, "b": grads["b"]}), second
+
+
+def transitions():
+    return {"x": batch(), "reward": batch()}
+
+
+def scalar():
+    return jnp.ones(())
+
+
 def carry():
     return batch(), batch()
 
@@ -134,7 +193,7 @@ CASES = {
         {0},
     ),
     "ema": (with_ema, [weights, weights, batch], {0, 1}),
-    "ema with a traced decay": (with_ema, [weights, weights, batch, lambda: jnp.ones(())], {0, 1}),
+    "ema with a traced decay": (with_ema, [weights, weights, batch, scalar], {0, 1}),
     "ema alone": (average, [weights, weights], {0}),
     "batch statistics": (with_statistics, [weights, statistics, batch], {0, 1}),
     "rnn carry": (truncated_bptt, [weights, carry, sequence], {0, 1}),
@@ -152,6 +211,59 @@ CASES = {
     "gradients passed in": (sgd, [weights, weights], {0}),
     "gradients between the states": (momentum_by_hand, [weights] * 3, {0, 2}),
     "optax update alone": (ADAM.update, [weights, adam_state, weights], {1}),
+    "a step of size one": (
+        lambda p, x: tree_map(jnp.subtract, p, jax.grad(loss)(p, x)),
+        [weights, batch],
+        {0},
+    ),
+    "decay by hand with a traced rate": (decayed_by_hand, [weights, batch, scalar], {0}),
+    "one update after another": (adversarial, [weights, weights, batch], {0, 1}),
+    "a bare array before a batch": (
+        lambda w, data: w - 0.1 * jax.grad(lambda w: jnp.sum(data["x"] * w))(w),
+        [batch, transitions],
+        {0},
+    ),
+    "residual after the update": (residual_after_update, [weights, batch, batch], {0}),
+    "drift from a teacher": (drift, [weights, weights, batch], {0}),
+    "difference of gradients": (
+        lambda old, p, x: tree_map(jnp.subtract, old, jax.grad(loss)(p, x)),
+        [weights, weights, batch],
+        set(),
+    ),
+    "variance reduction": (reduced_variance, [weights, weights, weights, batch], set()),
+    "targets beside the update": (
+        lambda p, x, reward, value: (descend(p, x), reward + 0.99 * value, reward - 0.5 * value),
+        [weights, batch, batch, batch],
+        {0},
+    ),
+    "batch with one field changed": (with_targets, [weights, transitions], {0}),
+    "batch through a solver": (repeated(jnp.multiply, lambda: jnp.ones(3)), [weights, batch], {0}),
+    "batch through tied layers": (
+        repeated(dropout, lambda: jax.random.split(jax.random.PRNGKey(0), 3)),
+        [weights, batch],
+        {0},
+    ),
+    "attack on the batch": (
+        lambda p, x: x - 0.03 * jnp.sign(jax.grad(loss, 1)(p, x)),
+        [weights, batch],
+        set(),
+    ),
+    "mixup": (lambda b: tree_map(lambda x: 0.9 * x + 0.1 * x[::-1], b), [transitions], set()),
+    "gradients in a metric": (
+        lambda pair, g: ((average(pair[0], g), pair[1]), tree_map(jnp.add, pair[0], g)),
+        [lambda: (weights(), weights(1)), weights],
+        {0},
+    ),
+    "a key that is chosen": (
+        lambda key, x: lax.cond(x > 0, lambda: key, lambda: jax.random.split(key)[0]),
+        [lambda: jax.random.key(0), scalar],
+        set(),
+    ),
+    "a state with unused placeholders": (
+        lambda p, state, g: updater(ADAFACTOR)((p, state), g),
+        [weights, lambda: ADAFACTOR.init(weights()), weights],
+        {0, 1},
+    ),
     "teacher": (distil, [weights, weights, batch], {0}),
     "teacher handed back": (lambda s, t, x: (distil(s, t, x), t), [weights, weights, batch], {0}),
     "teacher beside the student": (
