@@ -164,7 +164,7 @@ class Steps:
         """
         if not jnp.issubdtype(value.dtype, jnp.floating):
             return value
-        return self.call(lambda x: jnp.where(x == 0, 0, x), value)
+        return self.call(_plus_zero, value)
 
     def replace(self, old: Sequence[Value], new: Sequence[Value]) -> None:
         pairs = zip(old, new, strict=True)
@@ -175,6 +175,17 @@ class Steps:
         if self.rows not in (None, block.rows):
             raise Declined("a step reads or writes another step's slice")
         self.rows = block.rows
+
+
+@jax.custom_jvp
+def _plus_zero(x: jax.Array) -> jax.Array:
+    return jnp.where(x == 0, 0, x)
+
+
+@_plus_zero.defjvp
+def _keep_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The select's own derivative would be 0 wherever `x` is."""
+    return _plus_zero(*primals), tangents[0]
 
 
 def _check_rounding(*terms: Value) -> None:
