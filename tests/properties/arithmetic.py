@@ -39,7 +39,7 @@ def gated(x, y):
     return x * jnp.tanh(y)
 
 
-gated.defvjp(lambda x, y: (gated(x, y), y), lambda y, g: (jnp.tanh(g), -g * y))
+gated.defvjp(lambda x, y: (x * jnp.tanh(y), y), lambda y, g: (jnp.tanh(g), -g * y))
 
 UNARY = [
     jnp.tanh,

@@ -111,7 +111,7 @@ class Program:
 def generate(seed):
     rng = random.Random(seed)
     half = rng.choice([None] * 8 + [jnp.bfloat16, jnp.float16])
-    main = rng.choices([recurrent, masking, update], [8, 5, 7])[0]
+    main = (recurrent, masking, update)[seed % 3]
     inside, outside = rng.choices(
         list(_TRANSFORMS), [w[main is update] for w in _TRANSFORMS.values()]
     )[0]
@@ -120,13 +120,13 @@ def generate(seed):
         fun, args = update(rng), update_arguments(rng, half)
         pack = rng.choice([jf.pack] * 5 + [_pack_small_leaves, _pack_moments, unchanged])
     else:
-        long = main is recurrent and rng.random() < 0.3
+        if inside is gradient and main is recurrent and rng.random() < 0.6:
+            budget = rng.choice(["sqrt", "sqrt", "sqrt", 1])
+        long = main is recurrent and rng.random() < (0.9 if budget else 0.25)
         dtype = half if half and rng.random() < 0.5 else np.float32
         fun, args = network(rng, main, half), network_arguments(rng, dtype, long=long)
         if inside is gradient and rng.random() < 0.25:
             inside, pack = descent, jf.pack
-        if inside is not unchanged and main is recurrent and rng.random() < 0.4:
-            budget = rng.choice(["sqrt", "sqrt", "sqrt", 1])
     if rng.random() < 0.3:
         _spoil(rng, args)
     return Program(

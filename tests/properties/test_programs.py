@@ -11,7 +11,7 @@ from tests.properties.agreement import assert_same_maths
 from tests.properties.check import check
 from tests.properties.programs import Program, generate, unchanged
 
-SEEDS = range(40)
+SEEDS = range(60)
 
 
 def test_generated_programs_agree_and_exercise_every_pass():
@@ -22,7 +22,7 @@ def test_generated_programs_agree_and_exercise_every_pass():
         except Exception as error:
             error.add_note(f"python -m tests.properties --first {seed} --count 1 --traceback")
             raise
-    for name, share in {"loops": 0.2, "buckets": 0.2, "masks": 0.1, "budget": 0.05}.items():
+    for name, share in {"loops": 0.2, "buckets": 0.2, "masks": 0.1, "budget": 0.03}.items():
         assert fired.count(name) >= share * len(SEEDS), name
 
 

@@ -1,0 +1,54 @@
+"""Programs on which `jf.jit` once disagreed with `jax.jit`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxopt_fuse as jf
+from tests.helpers import assert_trees_equal, assert_trees_match
+
+LENGTHS = np.array([1, 3])
+XS = np.random.default_rng(0).standard_normal((3, 2, 4), np.float32)
+
+
+def masked(x, t):
+    return jnp.where((t < LENGTHS)[:, None], x[t], 0)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda x: lax.fori_loop(0, 3, lambda t, x: x.at[t].set(masked(x, t)), x),
+        lambda x: jnp.stack([masked(x, t) for t in range(3)]),
+    ],
+    ids=["loop", "stack"],
+)
+def test_second_derivative_of_masking_where_the_first_is_zero(mask):
+    gradient = jax.grad(lambda x: jnp.sum(mask(x) ** 2))
+    actual, expected = (jax.jvp(jit(gradient), (0 * XS,), (XS,)) for jit in (jf.jit, jax.jit))
+    assert_trees_equal(actual, expected)
+
+
+def test_a_scalar_that_fills_a_leaf_of_one_bucket_and_is_a_leaf_of_another():
+    def step(state):
+        scalar = jnp.sin(state[0]["b"])
+        first, second = jax.tree.map(lambda x: 2 * x, state)
+        return {**first, "a": jnp.full(2, scalar)}, {**second, "b": scalar}
+
+    tree = {"a": XS[0, 0, :2], "b": np.array(1, np.float32), "c": XS[1, 0], "d": XS[2].ravel()}
+    state = tree, tree
+    assert_trees_match(jf.unpack(jf.jit(step)(jf.pack(state))), jax.jit(step)(state))
+
+
+def test_terms_that_are_quantised_before_a_loop_adds_them_up():
+    def fun(w, xs):
+        def cell(carry, x):
+            h = jnp.tanh(carry[0] @ w + x @ w)
+            return (h, carry[1] + (h.T @ x).astype(jnp.float8_e4m3fn).astype(x.dtype)), None
+
+        return lax.scan(cell, (xs[0], jnp.zeros_like(w)), xs)[0]
+
+    w = np.eye(4, dtype=np.float32)
+    assert_trees_match(jf.jit(fun)(w, XS), jax.jit(fun)(w, XS))
