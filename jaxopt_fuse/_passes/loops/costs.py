@@ -25,12 +25,12 @@ _FEW_ACTIVATIONS = 8192
 _WEIGHTS_PER_ACTIVATION = 2
 
 # One turn of a GPU loop should keep the device busy for longer than the host takes to launch it.
-_TURN_SECONDS = 110e-6
+_TURN_SECONDS = 200e-6
 _KERNEL_SECONDS = 2e-6
 _FLOPS = 300e12
 _BYTES_PER_SECOND = 2.5e12
-_MOST_UNROLLED = 8  # each copy of the step costs compile time
-_LONG_LOOP = 1024  # steps, which repay twice as many copies
+_MOST_UNROLLED = 8  # each copy of the step is compiled
+_MOST_UNROLLED_BY_INDEX = 16  # the copies share their kernels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,7 +136,12 @@ def choose_schedule(plan: Plan, graph: ir.Graph, spare: int, platform: str) -> S
         block = _divisor_near(loop.length, fits, multiple_of=max(unroll, 1))
     if loop.scan.unroll == 1:
         unroll = _divisor_near(block, min(unroll, block))
-    return Schedule(block, unroll, fenced=platform == "gpu" and unroll != 1)
+    fenced = platform == "gpu" and unroll != 1
+    return Schedule(block, unroll, fenced, indexed=fenced and _is_differentiated(loop))
+
+
+def _is_differentiated(loop: Loop) -> bool:
+    return loop.freed > 0 or versions.is_transposed(loop.node.origin.source)
 
 
 def _is_disposable(value: ir.Value, loop: Loop, graph: ir.Graph) -> bool:
@@ -163,7 +168,7 @@ def _best_unroll(plan: Plan, platform: str) -> int:
             flops = 2 * math.sqrt(math.prod(value.size for value in values))
             seconds += max(flops / _FLOPS, nbytes(values) / _BYTES_PER_SECOND)
     seconds = _KERNEL_SECONDS + seconds / max(len(plan.stages), 1)
-    most = 2 * _MOST_UNROLLED if loop.length >= _LONG_LOOP else _MOST_UNROLLED
+    most = _MOST_UNROLLED_BY_INDEX if _is_differentiated(loop) else _MOST_UNROLLED
     wanted = min(most, math.ceil(_TURN_SECONDS / seconds))
     near = range(wanted // 2 + 1, min(most, 2 * wanted - 1) + 1)
     return min(near, key=lambda size: (loop.length % size != 0, abs(size - wanted), -size))

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._passes.loops.blocks import in_blocks
-from jaxopt_fuse._passes.loops.kernels import emit_fenced
+from jaxopt_fuse._passes.loops.kernels import call_by_index, emit_fenced
 from jaxopt_fuse._passes.loops.loop import Loop
 from jaxopt_fuse._passes.loops.plan import Plan, Stage
 from jaxopt_fuse._passes.loops.sums import add_up, widen
@@ -21,12 +21,16 @@ from jaxopt_fuse._passes.loops.sums import add_up, widen
 class Schedule:
     """How many steps are vectorised at a time, and how many make one turn of a loop.
 
-    `fenced` says whether to keep XLA from fusing one step of a turn with the next.
+    Attributes:
+      fenced: Whether to keep XLA from fusing one step of a turn with the next.
+      indexed: Whether steps look their xs up by number. That would make the loop's own gradient
+        slow, so it is for loops that are part of a gradient already.
     """
 
     block: int
     unroll: int
     fenced: bool
+    indexed: bool
 
 
 def execute(plan: Plan, schedule: Schedule, *operands: Any) -> list[Any]:
@@ -131,6 +135,8 @@ class _Block:
     def _scan(self, step: Any, init: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
         reverse, chosen = self.loop.scan.reverse, self.loop.scan.unroll
         unroll = self.schedule.unroll
+        if self.schedule.indexed:
+            step, xs = functools.partial(call_by_index, step, xs), [lax.iota("int32", self.length)]
         if chosen != 1 or self.length % unroll == 0:
             return lax.scan(step, init, xs, self.length, reverse, unroll)
 

@@ -52,7 +52,7 @@ def test_too_few_steps_to_gain_anything(length):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_prime_length_is_unrolled_too(reverse):
     model = functools.partial(simple, reverse=reverse)
-    assert check(with_gradients(model), W, normal(11, BATCH, WIDTH)).said("unrolled 8 times")
+    assert check(with_gradients(model), W, normal(17, BATCH, WIDTH)).said("unrolled 16 times")
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -67,7 +67,8 @@ def test_blocks_visit_every_step_in_order(block, reverse):
 
 
 @pytest.mark.parametrize(
-    ("platform", "chosen", "expected"), [("cpu", 1, 1), ("gpu", 1, 8), ("cpu", 3, 3), ("gpu", 3, 3)]
+    ("platform", "chosen", "expected"),
+    [("cpu", 1, 1), ("gpu", 1, 16), ("cpu", 3, 3), ("gpu", 3, 3)],
 )
 def test_unroll_is_ours_to_choose_only_if_the_user_did_not(platform, chosen, expected):
     model = with_gradients(functools.partial(lstm, unroll=chosen))
@@ -82,7 +83,7 @@ def test_a_fully_unrolled_scan():
 def test_a_step_that_fills_the_gpu_is_not_unrolled():
     w = {name: jax.ShapeDtypeStruct((4096, 16384), jnp.float32) for name in "xh"}
     w["b"] = jax.ShapeDtypeStruct((16384,), jnp.float32)
-    result = rewrite(with_gradients(lstm), w, jax.ShapeDtypeStruct((16, 512, 4096), jnp.float32))
+    result = rewrite(with_gradients(lstm), w, jax.ShapeDtypeStruct((16, 1024, 4096), jnp.float32))
     assert result.matmuls == [1, 1]
     assert [scan.unroll for scan in result.loops] == [1, 1]
 
