@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from jaxopt_fuse._step.capture import mimic
 from jaxopt_fuse._step.frozen import Frozen, Outline, is_frozen
@@ -166,7 +167,7 @@ class _Freezer:
         return _map_dynamic(step, call, lambda key, tree: self.tree(tree, prefixes.get(key)))
 
     def tree(self, tree: Any, prefix: Any) -> Any:
-        nodes, treedef = jax.tree.flatten(tree, is_leaf=_is_object)
+        nodes, treedef = _flatten(tree, _is_object)
         if not any(map(_is_object, nodes)):
             return tree
         pairs = zip(nodes, _broadcast(prefix, tree), strict=True)
@@ -185,7 +186,7 @@ class _Freezer:
 
 
 def _thaw(context: Any, tree: Any) -> Any:
-    nodes, treedef = jax.tree.flatten(tree, is_leaf=is_frozen)
+    nodes, treedef = _flatten(tree, is_frozen)
     if not any(map(is_frozen, nodes)):
         return tree
     return treedef.unflatten(
@@ -204,7 +205,7 @@ def _argument_shardings(step: Step, call: Arguments) -> dict[Key, Any]:
 
 def _broadcast(prefix: Any, tree: Any) -> list[Any]:
     """The entry of `prefix` for each of `_nodes(tree)`."""
-    entries, treedef = jax.tree.flatten(prefix, is_leaf=is_none)
+    entries, treedef = _flatten(prefix, is_none)
     pairs = zip(entries, treedef.flatten_up_to(tree), strict=True)
     return [entry for entry, part in pairs for _ in _nodes(part)]
 
@@ -219,6 +220,10 @@ def _map_dynamic(step: Step, call: Arguments, change: Callable[[Key, Any], Any])
 def _are_assignable(holders: Sequence[Any]) -> bool:
     """Whether each is a variable that holds its value itself, rather than in a `jax.Ref`."""
     return all(isinstance(holder, _nnx().Variable) and not holder.ref for holder in holders)
+
+
+def _flatten(tree: Any, is_leaf: Callable[[Any], bool]) -> tuple[list[Any], PyTreeDef]:
+    return jax.tree.flatten(tree, is_leaf)
 
 
 def _nodes(tree: Any) -> list[Any]:

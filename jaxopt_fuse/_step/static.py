@@ -34,6 +34,7 @@ def is_static(node: Any) -> bool:
 
 def hide_statics(tree: Any, name: str) -> Any:
     """The argument `name` with each static leaf in a `Static`; the same object if it has none."""
+    treedef: PyTreeDef
     leaves, treedef = jax.tree.flatten(tree)
     flags = find_statics(leaves, treedef)
     if not any(flags):
@@ -94,7 +95,7 @@ def _inside(treedef: PyTreeDef, container: type) -> Sequence[bool]:
     while pending:
         part = pending.pop()
         kind, data = part.node_data() or (object, None)
-        if kind is Packed:
+        if kind is Packed and data is not None:
             plain = _inside(data.treedef, container)
             loose = [plain[index] for index in data.loose]
             is_flat = part.num_leaves == len(data.buckets) + len(loose)

@@ -21,7 +21,6 @@ STRATEGIES = {
 TX = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-2))
 
 every_mesh = pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
 
 
 def setting(kind, strategy, tx=TX):
@@ -67,7 +66,7 @@ def baseline(kind, strategy):
 
 
 @every_mesh
-@every_strategy
+@pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("variant", ["plain", "packed", "fused"])
 def test_step(kind, strategy, variant):
     mesh, step, state, x = setting(kind, strategy, jf.fuse(TX) if variant == "fused" else TX)
