@@ -157,7 +157,7 @@ def update(rng):
     ]
     count = 4 + len(rules)
     moment, average = rng.randrange(4, count), rng.choice([2, rng.randrange(count)])
-    logged = rng.randrange(count)
+    logged, reverse = rng.randrange(count), rng.random() < 0.3
     measure = rng.choice([optax.tree.norm, lambda tree: tree[1:], lambda tree: tree[0], len])
 
     def run(state, gradients, rate):
@@ -168,7 +168,17 @@ def update(rng):
         state = State(params, trees[moment], trees[average], state.count + 1)
         return state, jax.tree.map(jnp.asarray, measure(trees[logged]))
 
-    return run
+    def run_several(state, gradients, rate):
+        def step(carry, scale):
+            state, clock, smoothed = carry  # the last two start weakly typed, and one stays so
+            state, metrics = run(state, each(lambda g: g * scale, gradients), rate)
+            return (state, clock + 0.5, 0.5 * smoothed + rate), metrics
+
+        scales = np.float32([1, -0.5, 0.25, 1])
+        (state, *scalars), metrics = lax.scan(step, (state, 0.0, 0.0), scales, reverse=reverse)
+        return state, (scalars, metrics)
+
+    return run_several if rng.random() < 0.15 else run
 
 
 def update_arguments(rng, half):
