@@ -1,8 +1,8 @@
 """Decides whether two compilations of one program do the same maths.
 
 Results that agree to a few ulp pass. Any others must be at most twice as far from a float64
-reference as those of `jax.jit`. One call says little about that distance, since `jax.jit` may be
-exact by luck, so both are measured on several rescalings of the arguments.
+reference as those of `jax.jit`, give or take rounding. One call says little about that distance,
+since `jax.jit` may be exact by luck, so both are measured on several rescalings of the arguments.
 """
 
 import jax
@@ -15,10 +15,20 @@ ULPS = 4
 _RESCALINGS = np.linspace(0.93, 1.07, 15)
 
 
-def assert_same_maths(ours, theirs, reference, args, coarsest, *, may_lose_nans=False):
+def rounding_of(dtype, rows=0):
+    """A few ulp of `dtype`, and the error of a float32 sum of `rows` terms taken one by one.
+
+    A scan sums a weight's gradient over the batch and then over time. One matmul over both has a
+    longer chain of additions, and on a CPU it can be several times less accurate.
+    """
+    return ULPS * float(jnp.finfo(dtype).eps) + rows**0.5 / 2 * float(np.finfo(np.float32).eps)
+
+
+def assert_same_maths(ours, theirs, reference, args, rounding, *, may_lose_nans=False):
     """The three functions take NumPy `args`, which are in float64 for `reference`.
 
-    With `may_lose_nans`, a NaN that only `theirs` has is no fault.
+    `rounding` is a relative error that is always allowed. With `may_lose_nans`, a NaN that only
+    `theirs` has is no fault.
     """
     expected, actual = theirs(*args), ours(*args)
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
@@ -31,8 +41,8 @@ def assert_same_maths(ours, theirs, reference, args, coarsest, *, may_lose_nans=
     for index in doubtful:
         our_errors, their_errors, sizes = np.array([sample[index] for sample in samples]).T
         error, usual = np.median(our_errors), np.quantile(their_errors, 0.75)
-        allowed = 2 * usual + ULPS * float(jnp.finfo(coarsest).eps) * np.median(sizes)
-        assert error <= allowed, (
+        # A small result may be a sum of terms near 1 that cancel.
+        assert error <= 2 * usual + rounding * max(np.median(sizes), 1), (
             f"result{paths[index]} is {error:.3g} from the float64 reference, and that of jax.jit "
             f"{usual:.3g}, for values up to {np.median(sizes):.3g}"
         )
@@ -44,7 +54,7 @@ def _is_close(path, actual, expected, may_lose_nans):
     if not is_float(expected):
         np.testing.assert_array_equal(actual, expected, f"result{path}")
         return True
-    tolerance = ULPS * float(jnp.finfo(expected.dtype).eps)
+    tolerance = rounding_of(expected.dtype)
     actual, expected = _wide(actual), _wide(expected)
     if may_lose_nans:
         actual = np.where(np.isnan(expected), np.nan, actual)

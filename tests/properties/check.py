@@ -57,7 +57,7 @@ def check(program):
         # zero there, where JAX would have multiplied a zero by a NaN.
         lenient = program.outside is gradient
         functions = _Ours(program), theirs, reference
-        assert_same_maths(*functions, program.args, program.coarsest, may_lose_nans=lenient)
+        assert_same_maths(*functions, program.args, program.rounding, may_lose_nans=lenient)
     return fired
 
 

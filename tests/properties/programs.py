@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxopt_fuse as jf
+from tests.properties.agreement import rounding_of
 from tests.properties.arithmetic import checksum, is_float, weights_like
 from tests.properties.cells import recurrent
 from tests.properties.masking import masking
@@ -95,7 +96,7 @@ class Program:
       args: NumPy arrays.
       pack: What `jf.jit` is given in place of the first argument.
       replaces_first: Whether `fun` returns the next value of its first argument.
-      coarsest: The least precise floating-point dtype that it computes in.
+      rounding: The relative error that its dtypes and its longest sum account for.
     """
 
     fun: Callable
@@ -103,7 +104,7 @@ class Program:
     outside: Callable
     pack: Callable
     replaces_first: bool
-    coarsest: type
+    rounding: float
     memory_budget: int | str | None
     platform: str
 
@@ -135,7 +136,7 @@ def generate(seed):
         outside=outside,
         pack=pack,
         replaces_first=inside is descent or main is update,
-        coarsest=half or np.float32,
+        rounding=rounding_of(half or np.float32, args[1][..., 0].size if main is recurrent else 0),
         memory_budget=budget,
         platform="gpu" if main is not masking and rng.random() < 0.3 else "cpu",
     )

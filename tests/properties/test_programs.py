@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.properties.agreement import assert_same_maths
+from tests.properties.agreement import assert_same_maths, rounding_of
 from tests.properties.check import check
 from tests.properties.programs import Program, generate, unchanged
 
@@ -35,7 +35,7 @@ def test_an_argument_that_is_lost_is_noticed():
         return [w - 0.1 * g for w, g in zip(weights, x, strict=True)]
 
     args = [np.ones(2, np.float32)] * 2, [np.ones(2, np.float32)] * 2, ()
-    program = Program(step, args, unchanged, unchanged, True, np.float32, None, "cpu")
+    program = Program(step, args, unchanged, unchanged, True, 0, None, "cpu")
     check(program)
     with pytest.raises(AssertionError, match="was donated"):
         check(dataclasses.replace(program, replaces_first=False))
@@ -47,7 +47,7 @@ def running_sum(x):
 
 def judge(ours):
     x = np.random.default_rng(0).standard_normal(2000).astype(np.float32)
-    assert_same_maths(ours, running_sum, running_sum, (x,), np.float32)
+    assert_same_maths(ours, running_sum, running_sum, (x,), rounding_of(np.float32))
 
 
 def test_the_tolerance_allows_a_sum_in_another_order():
