@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxopt_fuse._packing.buffers import copy_leaf, require_alive
+from jaxopt_fuse._packing.buffers import copy_leaf, require_alive, require_untied
 from jaxopt_fuse._packing.layout import DEFAULT_MAX_LEAF_SIZE, make_layout
 from jaxopt_fuse._packing.mismatch import require_same_structure
 from jaxopt_fuse._packing.packed import (
@@ -48,6 +48,7 @@ def pack(tree: Any, *, max_leaf_size: int = DEFAULT_MAX_LEAF_SIZE, like: Any = N
     if max_leaf_size < 0:
         raise ValueError(f"max_leaf_size must be 0 or more; got {max_leaf_size}.")
     require_alive(tree, "tree")
+    require_untied(tree, "pack")
     plain = open_tree(tree)
     packed = pack_tree(plain, max_leaf_size) if like is None else pack_like(plain, like)
     shared = {id(leaf) for leaf in jax.tree.leaves(tree)}
@@ -81,6 +82,7 @@ def snapshot(tree: Tree) -> Tree:
     >>> best = jf.snapshot({"w": jnp.ones(2)})
     """
     require_alive(tree, "tree")
+    require_untied(tree, "snapshot")
     return jax.tree.map(copy_leaf, tree)
 
 

@@ -1,5 +1,6 @@
-"""Copies that donation cannot reach, and errors for arrays that it already has."""
+"""Copies that donation cannot reach, and errors for trees that cannot be copied."""
 
+import sys
 from typing import Any
 
 import jax
@@ -30,3 +31,24 @@ def require_alive(tree: Any, name: str) -> None:
                 "returned. To keep the old one too, take jaxopt_fuse.snapshot(state) before the "
                 "call, or turn donation off with jaxopt_fuse.jit(..., donate_argnums=())."
             ) from None
+
+
+def require_untied(tree: Any, caller: str) -> None:
+    """Raise if `tree` holds one nnx variable twice, which a copy would turn into two."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return
+    seen: dict[int, str] = {}
+    for outer, node in _find(tree, nnx.Pytree):
+        for path, variable in _find(node, nnx.Variable):
+            name = f"tree{jax.tree_util.keystr((*outer, *path))}"
+            if seen.setdefault(id(variable), name) != name:
+                raise ValueError(
+                    f"{name} is tied to {seen[id(variable)]}, and {caller} would untie them. "
+                    f"Call {caller} on the state from nnx.split instead."
+                )
+
+
+def _find(tree: Any, kind: type) -> list[tuple[Any, Any]]:
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [(path, node) for path, node in nodes if isinstance(node, kind)]

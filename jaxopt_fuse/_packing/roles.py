@@ -45,7 +45,9 @@ def _parts(treedef: PyTreeDef, start: int, shapes: Sequence[Any]) -> _Parts:
     roles = [role for part in parts for role in part.roles]
     is_record = issubclass(kind, tuple) and hasattr(kind, "_fields")
     has_record = is_record or any(part.has_record for part in parts)
-    return _Parts(roles if has_record or _is_mostly_twins(roles, shapes) else whole, has_record)
+    # Twins that were found further down, as two moments are, need less weight to stay apart.
+    share = 1 / 4 if len(roles) > len(parts) else 1 / 2
+    return _Parts(roles if has_record or _has_twins(roles, shapes, share) else whole, has_record)
 
 
 def _parts_of_each(
@@ -72,11 +74,11 @@ def _are_numbered(names: Sequence[str]) -> bool:
     return len(set(stems)) < len(stems)
 
 
-def _is_mostly_twins(roles: Sequence[range], shapes: Sequence[Any]) -> bool:
-    """Whether copies of one subtree, as in `(params, velocity)`, hold most of the leaves."""
+def _has_twins(roles: Sequence[range], shapes: Sequence[Any], share: float) -> bool:
+    """Whether copies of one subtree, as in `(params, velocity)`, hold over `share` of the leaves."""
     copies = collections.Counter(tuple(shapes[role.start : role.stop]) for role in roles)
     total = sum(map(len, roles))
     return any(
-        count > 1 and len(twin) > _ONE_LAYER and 2 * count * len(twin) > total
+        count > 1 and len(twin) > _ONE_LAYER and count * len(twin) > share * total
         for twin, count in copies.items()
     )

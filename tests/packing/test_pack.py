@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from flax.training.train_state import TrainState
 
 import jaxopt_fuse as jf
@@ -162,3 +163,22 @@ def test_pack_like_names_what_does_not_fit():
         jf.pack((layers(1), 0), like=like)
     with pytest.raises(ValueError, match=r"tree\[0\]\['layer0'\]\['b'\] is float16"):
         jf.pack((layers(2, dtype=np.float16), 0), like=like)
+
+
+@pytest.mark.parametrize("copier", [jf.pack, jf.snapshot])
+def test_tied_nnx_variables_are_not_untied_quietly(copier):
+    first, second = (nnx.Linear(2, 2, rngs=nnx.Rngs(0)) for _ in range(2))
+    second.kernel = first.kernel
+    with pytest.raises(ValueError, match=r"tree\[1\].kernel is tied to tree\[0\].kernel"):
+        copier([first, second])
+
+
+def test_moments_stay_apart_beside_a_model_with_statistics():
+    model = {"params": layers(3), "stats": layers(4)}
+    packed = jf.pack({"model": model, "optimizer": {"mu": layers(3), "nu": layers(3)}})
+    assert len(packed._layout.buckets) >= 3
+
+
+def test_the_gates_of_a_cell_share_a_bucket():
+    gate = {"kernel": np.ones((2, 2), np.float32), "bias": np.ones(2, np.float32)}
+    assert len(jax.tree.leaves(jf.pack({"cell": dict.fromkeys(["ir", "iz", "in"], gate)}))) == 1

@@ -191,3 +191,20 @@ def test_segment_reductions_match_numpy(spare_work):
 
     expected = [[f(piece) for piece in pieces] for f in (np.sum, np.all, lambda x: not x.all())]
     assert [result.tolist() for result in jax.jit(reduce)(flat)] == expected
+
+
+def test_a_deep_models_vectors_are_copied_out_together_and_its_gradients_collected_early():
+    def step(params, x):
+        def loss(params):
+            return sum(
+                jnp.tanh(x[:, : len(p["w"])] @ p["w"] + p["b"]).sum() for p in params.values()
+            )
+
+        return jax.tree.map(lambda p, g: p - 0.1 * g, params, jax.grad(loss)(params))
+
+    x = np.ones((2, 5), "f")
+    graph, _ = check(step, layers(16), x, platform="gpu")
+    barriers = [len(node.inputs) for node in graph.nodes if node.op == "optimization_barrier"]
+    assert sorted(barriers) == [1, 1, 16]
+    _, graph, _ = rewritten(step, layers(4), x, platform="cpu")
+    assert count_ops(graph, "optimization_barrier") == 0
