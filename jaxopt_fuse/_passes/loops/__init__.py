@@ -58,7 +58,7 @@ def _open_calls(graph: ir.Graph) -> ir.Graph:
     """The forward pass of a checkpointed layer leaves its scan in a call that means nothing."""
     editor = ir.Editor(graph)
     for node in graph.nodes:
-        if node.op == "closed_call" and not node.effects:
+        if node.op in ("closed_call", "eval_jaxpr") and not node.effects:
             (body,) = ir.bodies(node)
             if any(inner.op == "scan" for inner in body.nodes):
                 editor.replace(node.outputs, editor.inline(body, *node.inputs))
@@ -111,7 +111,8 @@ def _rearranged(
     loop: Loop, graph: ir.Graph, context: Context, around: Surroundings
 ) -> _Function | None:
     plan = make_plan(_reshape_matmuls(loop, context))
-    schedule = costs.choose_schedule(plan, graph, around.spare_for(loop), context.platform)
+    spare = around.spare_for(loop)
+    schedule = costs.choose_schedule(plan, graph, spare, context.platform)
     if schedule is None:
         context.declined(
             loop.node,
@@ -137,9 +138,9 @@ def _reshape_matmuls(loop: Loop, context: Context) -> Loop:
 def _describe(original: Loop, plan: Plan, schedule: Schedule) -> str:
     before = [node for node in original.body.nodes if node.op in MATMULS]
     after = [n for n in plan.loop.body.nodes if n.op in MATMULS and plan.loop.is_recurrent(n)]
-    parts = [
-        f"a scan of {original.length} steps ran {len(before)} matmuls a step, now {len(after)}"
-    ]
+    parts = [f"a scan of {original.length} steps keeps {len(after)} of its {len(before)} matmuls"]
+    if len(after) == len(before):
+        parts = [f"a scan of {original.length} steps keeps only its recurrence"]
     if plan.sums.terms:
         parts.append(f"{len(plan.sums.terms)} carries are summed after it")
     if len(plan.stages) > 1:

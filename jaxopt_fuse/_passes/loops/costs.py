@@ -18,6 +18,7 @@ from jaxopt_fuse._passes.record import Context
 _SPARE_SHARE = 0.08  # of memory that is in use anyway; the promise is a tenth
 _NEGLIGIBLE_BYTES = 32 << 10
 _SMALLEST_BLOCK = 2
+_LARGEST_CELL = 4000  # operations, in one step or in one unrolled turn
 
 # A CPU gains by not going over the weights in every step, and loses by going over the activations
 # once more. Below this many activations in a step, the cost of each operation's call decides.
@@ -81,14 +82,19 @@ def has_weights(loop: Loop) -> bool:
 def objection(loop: Loop, graph: ir.Graph, context: Context) -> str | None:
     """Why a candidate is not a recurrent network that gains from the rewrite, if it isn't."""
     body = loop.body
+    if any(node.op in ("scan", "while") for node in ir.walk(body)):
+        return "it holds another loop, which is considered on its own"
     for node in loop.scan.body.nodes:
         if not is_movable(node):
             return f"its body calls {node.op}, which is not known to be safe to move"
-    if any(node.op in ("scan", "while") for node in ir.walk(body)):
-        return "it holds another loop, which is considered on its own"
-    readers = [user for y in loop.ys for user in graph.users(y) if user.op == "scan"]
+    readers = {user for y in loop.ys for user in graph.users(y) if user.op == "scan"}
     if any(map(_rematerialises, [loop.node, *readers])):
         return "its body is under jax.checkpoint, which asks for memory to be saved"
+    invariant = ir.Graph((), (n for n in body.nodes if n.outputs[0] not in loop.varying), ())
+    if any(node.op == "custom_vjp_call" for node in ir.walk(invariant)):
+        return "a weight has a custom gradient, which must see each step's share"
+    if len(body.nodes) > _LARGEST_CELL:
+        return f"its body has over {_LARGEST_CELL} operations, too many for a recurrent cell"
 
     state = [value for value in loop.carry_in if is_float(value) and value in loop.cycles]
     affected = ir.descendants(body, state)
@@ -169,6 +175,7 @@ def _best_unroll(plan: Plan, platform: str) -> int:
             seconds += max(flops / _FLOPS, nbytes(values) / _BYTES_PER_SECOND)
     seconds = _KERNEL_SECONDS + seconds / max(len(plan.stages), 1)
     most = _MOST_UNROLLED_BY_INDEX if _is_differentiated(loop) else _MOST_UNROLLED
+    most = max(1, min(most, _LARGEST_CELL // len(loop.body.nodes)))
     wanted = min(most, math.ceil(_TURN_SECONDS / seconds))
     near = range(wanted // 2 + 1, min(most, 2 * wanted - 1) + 1)
     return min(near, key=lambda size: (loop.length % size != 0, abs(size - wanted), -size))

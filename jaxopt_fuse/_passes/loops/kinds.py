@@ -13,7 +13,6 @@ RELABELLING = frozenset({"pvary", "reshard", "sharding_constraint"})
 _FREE = {"bitcast_convert_type", "empty", "empty2", "name", "pvary"}
 _CHEAP = primitives.ELEMENTWISE | primitives.REARRANGING | _FREE
 _COSTLY = primitives.PURE | SHARD_SUMS | RELABELLING | {"scatter", "scatter-add", "sort", "top_k"}
-_CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 
 class Kind(enum.IntEnum):
@@ -36,7 +35,7 @@ def kind(node: ir.Node) -> Kind:
         return Kind.CHEAP
     if node.op in _COSTLY:
         return Kind.COSTLY
-    if node.op in _CUSTOM_DERIVATIVES:
+    if node.op == "custom_jvp_call":  # not `custom_vjp_call`: repeating one that clips would show
         inner = [kind(part) for body in ir.bodies(node) for part in body.nodes]
         hardest = max(inner, default=Kind.CHEAP)
         return hardest if hardest < Kind.HEAVY else Kind.PINNED

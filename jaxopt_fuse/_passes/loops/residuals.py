@@ -22,12 +22,13 @@ def private_ys(forward: Loop, backward: Loop, graph: ir.Graph) -> list[ir.Value]
     """The stacked results of `forward` that only `backward` reads, a step at a time."""
     if backward.length != forward.length:
         return []
+    as_xs, in_all = collections.Counter(backward.xs), collections.Counter(backward.operands)
     return [
         y
         for y in forward.ys
         if y not in graph.returned
         and set(graph.users(y)) == {backward.node}
-        and 0 < backward.xs.count(y) == backward.operands.count(y)
+        and 0 < as_xs[y] == in_all[y]
     ]
 
 

@@ -104,7 +104,8 @@ def _trace_back(loop: Loop, terms: dict[int, list[ir.Value]], recurrence: set[ir
 
 def _can_pass(loop: Loop, node: ir.Node) -> bool:
     if node.op == "scatter-add":  # into zeros: the gradient of an embedding
-        return _is_zero(node.inputs[0]) and node.inputs[1] in loop.varying
+        is_local = not any(map(ir.is_partitioned, node.inputs))
+        return is_local and _is_zero(node.inputs[0]) and node.inputs[1] in loop.varying
     if node.op == "conv_general_dilated" and (
         node.params["feature_group_count"] > 1 or node.params["batch_group_count"] > 1
     ):

@@ -203,14 +203,28 @@ def test_nan_stays_in_its_own_row():
     assert result.applied
 
 
-def test_a_custom_derivative_survives_grad_outside():
-    @jax.custom_vjp
-    def halve_gradient(x):
-        return x
+@jax.custom_vjp
+def clip_gradient(x):
+    return x
 
-    halve_gradient.defvjp(lambda x: (x, None), lambda _, g: (g / 2,))
-    model = over_time(lambda w, state, x: lstm_cell(w, state, halve_gradient(x)))
+
+clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.05, 0.05),))
+
+
+def clipped_output(w, state, x):
+    (c, h), _ = lstm_cell(w, state, x)
+    h = clip_gradient(h)
+    return (c, h), h @ w["x"] + jnp.tile(h, 4)
+
+
+def clipped_weight(w, state, x):
+    return lstm_cell({**w, "h": clip_gradient(w["h"])}, state, x)
+
+
+@pytest.mark.parametrize(("cell", "matmuls"), [(clipped_output, [1]), (clipped_weight, [2])])
+def test_a_gradient_that_clips_survives_grad_outside(cell, matmuls):
+    model = over_time(cell)
     result = rewrite(model, W, XS)
-    assert result.matmuls == [1]
+    assert result.matmuls == matmuls
     actual, expected = (evaluate(with_gradients(f), W, XS) for f in (result.fun, model))
     assert_trees_match(actual, expected, rtol=2e-4, atol=2e-5)

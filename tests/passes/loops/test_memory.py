@@ -51,9 +51,9 @@ def test_training_takes_less_memory():
     assert temp_bytes(jax.jit(result.fun), W, XS) < temp_bytes(jax.jit(gradient), W, XS)
 
 
-@pytest.mark.parametrize("length", [256, 251])
+@pytest.mark.parametrize("length", [1024, 1021])
 def test_inference_runs_in_blocks(length):
-    xs = normal(length, 8, 32)
+    xs = normal(length, 4, 32)
     result = check(lstm, W, xs, platform=PLATFORM)
     assert result.said("to bound memory")
     assert result.matmuls[-1] == 1
