@@ -46,7 +46,7 @@ class Editor:
             return self._new.adopt(copies.get(value, value))
 
         for node in graph.nodes:
-            origin = like and Origin(like.origin.source, node.origin.context)
+            origin = Origin(like.origin.source, node.origin.context) if like else None
             results = self._new.add(node.with_inputs(map(copy, node.inputs), origin))
             for old, new in zip(node.outputs, results, strict=True):
                 copies.setdefault(old, new)

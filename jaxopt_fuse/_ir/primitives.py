@@ -50,5 +50,7 @@ PURE = (
 # Run one body once, on their operands in order. We keep them whole, for the derivative, barrier
 # or shardings that they carry.
 CALLS = frozenset(
-    {"closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr", "jit", "remat2", "shard_map"}
+    """
+    closed_call custom_jvp_call custom_vjp_call eval_jaxpr jit remat2 shard_map
+    """.split()  # noqa: SIM905
 )

@@ -2,6 +2,8 @@
 
 import os
 import sysconfig
+from collections.abc import Sequence
+from typing import Any
 
 from jaxopt_fuse._ir.graph import Node
 
@@ -13,7 +15,8 @@ def source_line(node: Node) -> str:
     """`file:line` of the innermost frame that is not in a library, or "" if there is none."""
     traceback = node.origin.source.traceback
     standard_library = sysconfig.get_path("stdlib")
-    for frame in traceback.frames if traceback is not None else ():
+    frames: Sequence[Any] = () if traceback is None else traceback.frames
+    for frame in frames:
         name = frame.file_name
         if name.startswith((_OURS, standard_library, "<frozen ")):
             continue

@@ -98,11 +98,11 @@ def _run_fused(step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     others = [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
 
     def flat_step(arrays: list[Any]) -> Any:
-        return step(*treedef.unflatten(_merge(arrays, others)))
+        return step(*jax.tree.unflatten(treedef, _merge(arrays, others)))
 
     jaxpr, shapes = jax.make_jaxpr(flat_step, return_shape=True)(arrays)
     graph = optimize(read(jaxpr), ("buckets",), Context(platform_of(arrays)))
-    return jax.tree.structure(shapes).unflatten(emit(graph, *arrays))
+    return jax.tree.unflatten(jax.tree.structure(shapes), emit(graph, *arrays))
 
 
 def _merge(arrays: Sequence[Any], others: Sequence[Any]) -> list[Any]:

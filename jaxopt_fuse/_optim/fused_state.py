@@ -25,7 +25,7 @@ def pack_state(state: Any, params: Any) -> Any:
 def _is_shaped_like(node: Any, params: PyTreeDef) -> bool:
     """Whether `node` has an array for each parameter, or a gap where a mask leaves one out."""
     try:
-        pieces = [jax.tree.structure(piece) for piece in params.flatten_up_to(node)]
+        pieces: list[Any] = [jax.tree.structure(piece) for piece in params.flatten_up_to(node)]
     except (TypeError, ValueError):
         return False
     return all(map(treedef_is_leaf, pieces)) and any(piece.num_leaves for piece in pieces)
@@ -35,7 +35,7 @@ def open_state(state: Any, gradients: Any) -> Any:
     """The plain state, after checking that it was made for `gradients`."""
     if is_packed(state):  # packed as a whole, so its parts are not marked
         return open_tree(state)
-    structure = jax.tree.structure(gradients)
+    structure: Any = jax.tree.structure(gradients)
 
     def open_part(node: Any) -> Any:
         if not is_packed(node):
@@ -54,7 +54,7 @@ def open_state(state: Any, gradients: Any) -> Any:
 
 
 def _unwrapped(piece: Any) -> Any:
-    structure = jax.tree.structure(piece)
+    structure: Any = jax.tree.structure(piece)
     while len(structure.children()) == 1:
         (structure,) = structure.children()
     if not treedef_is_leaf(structure):
@@ -86,7 +86,8 @@ def _require_shapes_kept(layout: Layout, leaves: list[Any]) -> None:
 
 def require_no_growth(gradients: Any, updates: Any) -> None:
     """Raise if a gradient was too small for its state, and was quietly broadcast."""
-    if jax.tree.structure(gradients) == jax.tree.structure(updates):
+    structure: Any = jax.tree.structure(gradients)
+    if structure == jax.tree.structure(updates):
         pairs = zip(jax.tree.leaves_with_path(gradients), jax.tree.leaves(updates), strict=True)
         for (path, gradient), update in pairs:
             if getattr(update, "size", 1) > getattr(gradient, "size", 1):

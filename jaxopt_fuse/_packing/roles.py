@@ -75,7 +75,7 @@ def _are_numbered(names: Sequence[str]) -> bool:
 
 
 def _has_twins(roles: Sequence[range], shapes: Sequence[Any], share: float) -> bool:
-    """Whether copies of one subtree, as in `(params, velocity)`, hold over `share` of the leaves."""
+    """Whether copies of one subtree, as in `(params, velocity)`, are over `share` of all."""
     copies = collections.Counter(tuple(shapes[role.start : role.stop]) for role in roles)
     total = sum(map(len, roles))
     return any(

@@ -20,7 +20,7 @@ def separate(
         return call
     others = [tree for key, tree in call.items() if key not in donated and key not in skipped]
     taken = {address for leaf in (*jax.tree.leaves(others), *kept) for address in _addresses(leaf)}
-    changed = {}
+    changed: dict[Key, Any] = {}
     for key, tree in call.items():
         if key in donated:
             leaves, treedef = jax.tree.flatten(tree)

@@ -78,65 +78,80 @@ def mimic(fun: Callable[..., Any]) -> Callable[[Any], Any]:
 
 def capture(fun: Callable[..., Any], call: Arguments, signature: Signature) -> Capture:
     """Trace `fun`. Whatever is static in `call` must be hidden in a `Static`."""
-    seen: dict[str, Any] = {}
+    calls: list[_Call] = []
 
     @mimic(fun)
     def traced(*args: Any, **kwargs: Any) -> list[Any]:
         given = Arguments(args, kwargs)
-        plain = given.map(lambda _, tree: open_argument(tree))
-        before = {key: _flatten(tree, given_tree) for key, tree, given_tree in _zip(plain, given)}
-        result = fun(*plain.args, **plain.kwargs)
-        outputs, treedef = jax.tree.flatten(result)
-        for key, tree, given_tree in _zip(plain, given):
-            if not is_static(given_tree):
-                require_no_lost_changes(signature.name(key), tree, before[key][0], outputs)
-        inputs = [leaf for leaves, _ in before.values() for leaf in leaves]
-        positions = {id(leaf): index for index, leaf in enumerate(jax.tree.leaves(given.values()))}
-        # A leaf that was cut from a bucket is returned too, which tells us its value in the graph.
-        returned: list[Any] = []
-
-        def note(leaf: Any, is_traced: bool) -> Any:
-            if not is_traced:
-                return leaf
-            returned.append(leaf)
-            return _Result(len(returned) - 1)
-
-        statics = find_statics(outputs, treedef)
-        seen["outputs"] = [note(x, not flag) for x, flag in zip(outputs, statics, strict=True)]
-        seen["count"] = len(returned)
-        seen["inputs"] = [
-            _Input(positions[id(x)]) if id(x) in positions else note(x, isinstance(x, jax.Array))
-            for x in inputs
-        ]
-        seen["arguments"] = {key: structure for key, (_, structure) in before.items()}
-        seen["result"] = treedef
-        return returned
+        calls.append(_call_on_plain_trees(fun, given, signature))
+        return calls[0].number_tracers(jax.tree.leaves(given.values()))
 
     graph = read(jax.make_jaxpr(traced)(*call.args, **call.kwargs))
-
-    def look_up(leaf: Any) -> Any:
-        if isinstance(leaf, _Input | _Result):
-            return (graph.inputs if isinstance(leaf, _Input) else graph.outputs)[leaf.position]
-        return leaf
-
+    values = (*graph.inputs, *graph.outputs)
+    (seen,) = calls
+    inputs, outputs = (
+        [values[leaf.number] if isinstance(leaf, _Numbered) else leaf for leaf in leaves]
+        for leaves in (seen.inputs, seen.outputs)
+    )
+    results = [leaf for leaf in outputs if isinstance(leaf, Value)]
     return Capture(
-        Graph(graph.inputs, graph.nodes, graph.outputs[: seen["count"]]),
-        [look_up(leaf) for leaf in seen["inputs"]],
-        locate(seen["arguments"]),
+        Graph(graph.inputs, graph.nodes, results),
+        inputs,
+        locate(seen.arguments),
         find_layouts(call),
-        [look_up(leaf) for leaf in seen["outputs"]],
-        Part(0, seen["result"]),
+        outputs,
+        Part(0, seen.result),
     )
 
 
 @dataclasses.dataclass(frozen=True)
-class _Input:
-    position: int
+class _Numbered:
+    """A position among the inputs of the trace, followed by its outputs."""
+
+    number: int
 
 
-@dataclasses.dataclass(frozen=True)
-class _Result:
-    position: int
+@dataclasses.dataclass
+class _Call:
+    """The leaves and structures that the user's function took and returned."""
+
+    inputs: list[Any]
+    arguments: dict[Key, PyTreeDef]
+    outputs: list[Any]
+    result: PyTreeDef
+
+    def number_tracers(self, given: Sequence[Any]) -> list[Any]:
+        """Swap each tracer for its number, and return those that the trace is to output.
+
+        A leaf that was cut from a bucket is among them, which is how we find it in the graph.
+        """
+        numbers = {id(leaf): _Numbered(number) for number, leaf in enumerate(given)}
+        returned: list[Any] = []
+
+        def output(leaf: Any) -> _Numbered:
+            returned.append(leaf)
+            return _Numbered(len(given) + len(returned) - 1)
+
+        statics = find_statics(self.outputs, self.result)
+        self.outputs = [
+            x if flag else output(x) for x, flag in zip(self.outputs, statics, strict=True)
+        ]
+        self.inputs = [
+            numbers.get(id(leaf)) or (output(leaf) if isinstance(leaf, jax.Array) else leaf)
+            for leaf in self.inputs
+        ]
+        return returned
+
+
+def _call_on_plain_trees(fun: Callable[..., Any], given: Arguments, signature: Signature) -> _Call:
+    plain = given.map(lambda _, tree: open_argument(tree))
+    before = flatten_each(plain, given)
+    outputs, result = jax.tree.flatten(plain.apply(fun))
+    for (key, tree), hidden in zip(plain.items(), given.values(), strict=True):
+        if not is_static(hidden):
+            require_no_lost_changes(signature.name(key), tree, before[key][0], outputs)
+    inputs = [leaf for leaves, _ in before.values() for leaf in leaves]
+    return _Call(inputs, {key: treedef for key, (_, treedef) in before.items()}, outputs, result)
 
 
 def open_argument(tree: Any) -> Any:
@@ -144,14 +159,12 @@ def open_argument(tree: Any) -> Any:
     return tree.value if is_static(tree) else open_tree(show_statics(tree))
 
 
-def _zip(plain: Arguments, given: Arguments) -> Iterator[tuple[Key, Any, Any]]:
-    for (key, tree), given_tree in zip(plain.items(), given.values(), strict=True):
-        yield key, tree, given_tree
-
-
-def _flatten(tree: Any, given: Any) -> tuple[list[Any], PyTreeDef]:
+def flatten_each(plain: Arguments, given: Arguments) -> dict[Key, tuple[list[Any], PyTreeDef]]:
     """An argument that is static as a whole counts as one leaf, whatever it is made of."""
-    return jax.tree.flatten(given.kind if is_static(given) else tree)
+    return {
+        key: jax.tree.flatten(hidden.kind if is_static(hidden) else tree)
+        for (key, tree), hidden in zip(plain.items(), given.values(), strict=True)
+    }
 
 
 def locate(structures: dict[Key, PyTreeDef]) -> dict[Key, Part]:

@@ -43,7 +43,7 @@ def decide(capture: Capture, succession: Succession) -> dict[Key, Donation]:
     evidence = [found for match in matches.values() for found in match.evidence.values()]
     is_update = evidence.count(Evidence.CERTAIN) >= (1 if succession.has_gradient else 2)
     structures = collections.Counter(part.treedef for part in arguments.values())
-    contenders = {}
+    contenders: dict[Key, tuple[int, Evidence]] = {}
     for key, match in matches.items():
         treedef = arguments[key].treedef
         is_distinct = structures[treedef] == 1 and not treedef_is_leaf(treedef)
@@ -103,8 +103,8 @@ class _Matcher:
         """The subtree of the result that best succeeds `part`, or else one for each child."""
         by_shift: dict[int, dict[int, Evidence]] = {}
         for leaf in part.leaves:
-            for result, evidence in self._links.get(leaf, {}).items():
-                by_shift.setdefault(result - leaf, {})[leaf] = evidence
+            for position, evidence in self._links.get(leaf, {}).items():
+                by_shift.setdefault(position - leaf, {})[leaf] = evidence
         for shift in sorted(by_shift, key=lambda shift: -sum(by_shift[shift].values())):
             result = Part(part.start + shift, part.treedef)
             if result in self._results and self._capture.same_types(part, result.start):

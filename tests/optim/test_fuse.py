@@ -85,8 +85,8 @@ def test_per_leaf_norms_are_batched_under_plain_jit():
         lowered = jax.jit(updater(tx)).lower((params, tx.init(params)), params)
         return lowered.as_text().count("stablehlo.reduce(")
 
-    fused = jf.fuse(optax.lamb(0.1))
-    assert reductions(fused, 6) == reductions(fused, 12) < reductions(optax.lamb(0.1), 6)
+    lamb = optax.lamb(0.1, weight_decay=0.1)
+    assert reductions(jf.fuse(lamb), 6) == reductions(jf.fuse(lamb), 12) < reductions(lamb, 6)
 
 
 def test_under_vmap_and_scan():

@@ -14,7 +14,7 @@ from tests.helpers import assert_trees_equal
 from tests.trees import layers, on_device
 
 EDGES = {
-    "empty": lambda: {},
+    "empty": dict,
     "none": lambda: None,
     "holes": lambda: {"a": None, "b": [(), {}]},
     "bare array": lambda: jnp.arange(3.0),

@@ -33,6 +33,7 @@ class Survey:
         self.seats: dict[Value, Seat] = {}
         self.form: dict[Value, int] = {}
         self.sources: dict[Value, Value | None] = {}
+        self._arguments = frozenset(graph.inputs)
         self._forms: dict[Hashable, int] = {}
         self._operations = {
             value: operation
@@ -102,7 +103,9 @@ class Survey:
                 self.form[value] = self._number((self._operations[value], forms))
             seat = next((self.seats[array] for array in arrays if array in self.seats), None)
             if seat is not None and value.size > 1:
-                self.seats.setdefault(value, seat)
+                # A plain parameter that meets its packed moment belongs to the same leaf.
+                for related in value, *(array for array in arrays if array in self._arguments):
+                    self.seats.setdefault(related, seat)
 
     def _number(self, formula: Hashable) -> int:
         return self._forms.setdefault(formula, len(self._forms))
