@@ -28,6 +28,11 @@ class Report(Findings):
         advice: Sentences that say what to try next.
         measurement: With `measure=True`, `.before_seconds`, `.after_seconds` and `.differences`,
             which has `.output`, `.largest` and `.magnitude` for each result. Otherwise `None`.
+
+    Example:
+        >>> report = jf.explain(jnp.tanh, jnp.ones(4))
+        >>> report.to_dict()["after"]["buffers"]
+        1
     """
 
     def to_dict(self) -> dict[str, Any]:
