@@ -83,6 +83,14 @@ jf.jit(plain, debug="yes")  # No overload variant
 jf.jitt  # has no attribute "jitt"
 """
 
+# JAX's own types play no part here, and are slow to read.
+MYPY_SETTINGS = """
+[mypy]
+[mypy-jax.*,numpy.*,optax.*,flax.*]
+follow_imports = skip
+follow_imports_for_stubs = True
+"""
+
 
 def run_python(*args, cwd, **environment):
     environment = {**os.environ, "JAX_PLATFORMS": "cpu", **environment}
@@ -114,10 +122,7 @@ def test_importing_loads_no_optional_library(after_import):
 def test_a_type_checker_sees_the_signature_of_a_decorated_function(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "user.py").write_text(USER_CODE)
-    # JAX's own types play no part here, and reading them would take ten times as long.
-    (tmp_path / "mypy.ini").write_text(
-        "[mypy]\n[mypy-jax.*,numpy.*,optax.*,flax.*]\nfollow_imports=skip\nfollow_imports_for_stubs=True\n"
-    )
+    (tmp_path / "mypy.ini").write_text(MYPY_SETTINGS)
     # Found through PYTHONPATH, the package counts as installed: mypy needs its `py.typed`.
     result = run_python("-m", "mypy", "user.py", cwd=tmp_path, PYTHONPATH=str(PACKAGE.parent))
 
