@@ -55,6 +55,10 @@ def elementwise(rng):
     return lambda _, x, y: binary(unary(x), y)
 
 
+def by_time(x, time):
+    return x * jnp.cos(time.astype(x.dtype))
+
+
 def dropout(step, x, _):
     key = jax.random.key(1) if step.key is None else step.key
     kept = jax.random.bernoulli(jax.random.fold_in(key, step.time), jnp.float32(0.7), x.shape)
@@ -73,7 +77,7 @@ def common(rng):
             lambda step, x, _: x * step.inputs["bias"][0],
             lambda step, x, y: jnp.where((step.time < step.inputs["lengths"])[:, None], x, y),
             lambda step, x, _: x + step.inputs["u"][(step.time + step.inputs["lengths"]) % 5],
-            lambda step, x, _: x * jnp.cos(step.time.astype(x.dtype)),
+            lambda step, x, _: by_time(x, step.time),
             lambda _, x, y: (x - y.mean(1, keepdims=True)) * lax.rsqrt((x * x).mean() + 1),
             lambda _, x, y: jax.nn.softmax(x @ y.T) @ y,
             lambda _, x, y: jnp.flip(x, 1) + jnp.cumsum(y, 0) / len(y),
@@ -143,6 +147,7 @@ def recurrent(rng, half):
     narrowed = rng.randrange(len(operations)) if half else None
     counts, carries_key, watches_sums = rng.random() < 0.5, rng.random() < 0.15, rng.random() < 0.15
     returns_finals, stride = rng.random() < 0.7, rng.choice([1, 1, 2, -1])
+    is_timed = rng.random() < 0.5
     decorate = jax.checkpoint if rng.random() < 0.07 else lambda f: f
     scan = functools.partial(jf.scan, memory_budget="sqrt") if rng.random() < 0.05 else lax.scan
     options = {"reverse": rng.random() < 0.3, "unroll": rng.choice([1] * 8 + [2, 3])}
@@ -151,7 +156,7 @@ def recurrent(rng, half):
         def cell(carry, item):
             hidden, totals, counter, key = carry
             step = Step(inputs, counter if counts else item[1], key)
-            values = [item[0], *hidden]
+            values = [by_time(item[0], step.time) if is_timed else item[0], *hidden]
             for index, (apply, (a, b)) in enumerate(zip(operations, reads, strict=True)):
                 result = apply(step, values[a], values[b])
                 values.append(cast(cast(result, half), xs.dtype) if index == narrowed else result)

@@ -48,20 +48,20 @@ def slice_mask(rng, half):
 
 def updating_loop(rng, half):
     mask, axis, stride = slice_mask(rng, half), rng.randrange(3), rng.choice([1, 1, 1, -1, -1, 2])
-    skipped, shift = rng.choice([0, 0, 0, 1]), rng.choice([0] * 10 + [1, -1])
+    skipped, shift = rng.choice([0, 0, 0, 1]), rng.choice([0] * 6 + [1, -1])
     methods = rng.choices(["set", "set", "set", "add", "multiply"], k=rng.choice([1, 1, 1, 2]))
     source, target = rng.choice(["own", "own", "original"]), rng.choice(["x", "x", "x", "zeros"])
     form, dynamic = rng.choice(["python", "python", "fori", "scan"]), rng.random() < 0.25
     peeks = rng.random() < 0.15
 
     def run(original, inputs):
-        indices = range(skipped, original.shape[axis])[::stride]
+        indices = range(max(skipped, -shift), original.shape[axis] - max(shift, 0))[::stride]
         indices = indices[:_MOST_UNROLLED] if form == "python" else indices
 
         def step(x, index):
             for method in methods:
                 array = original if source == "original" or target == "zeros" else x
-                read = (index + shift) % x.shape[axis] if shift else index
+                read = index + shift if shift else index
                 if dynamic and method == "set":
                     row = mask(lax.dynamic_index_in_dim(array, read, axis, False), index, inputs)
                     x = lax.dynamic_update_index_in_dim(x, row, index, axis)
