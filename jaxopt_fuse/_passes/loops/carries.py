@@ -12,6 +12,7 @@ from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir import primitives, versions
 from jaxopt_fuse._packing import flat
 from jaxopt_fuse._packing.layout import fill_buckets
+from jaxopt_fuse._passes.loops.execute import conform
 from jaxopt_fuse._passes.loops.kinds import is_float
 from jaxopt_fuse._passes.loops.loop import Loop, members, nbytes
 
@@ -136,6 +137,7 @@ def run_packed(loop: Loop, buckets: Sequence[Bucket], *operands: Any) -> list[An
     packed = set(itertools.chain(*buckets))
 
     def pack(carry: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:
+        carry = [conform(leaf, value) for leaf, value in zip(carry, loop.carry_in, strict=True)]
         loose = {index: leaf for index, leaf in enumerate(carry) if index not in packed}
         return [flat.join([carry[index] for index in bucket]) for bucket in buckets], loose
 
@@ -151,4 +153,4 @@ def run_packed(loop: Loop, buckets: Sequence[Bucket], *operands: Any) -> list[An
         return pack(carry), ys
 
     state, ys = lax.scan(step, pack(init), xs, scan.length, scan.reverse, scan.unroll)
-    return [*unpack(state), *ys]
+    return [conform(a, value) for a, value in zip([*unpack(state), *ys], loop.results, strict=True)]

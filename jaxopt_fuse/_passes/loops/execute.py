@@ -44,13 +44,13 @@ def execute(plan: Plan, schedule: Schedule, *operands: Any) -> list[Any]:
         return _Block(plan, schedule, fixed, length).run(carry, xs)
 
     carry, ys = in_blocks(steps, carry, xs, loop.length, schedule.block, loop.scan.reverse)
-    return [_conform(a, value) for a, value in zip([*carry, *ys], loop.results, strict=True)]
+    return [conform(a, value) for a, value in zip([*carry, *ys], loop.results, strict=True)]
 
 
-def _conform(array: Any, value: ir.Value) -> Any:
+def conform(array: Any, value: ir.Value) -> Any:
     """`array` with the dtype and weak type of `value`. No function of `lax` sets the latter."""
     weak = value.aval.weak_type
-    if (array.dtype, jax.typeof(array).weak_type) == (value.dtype, weak):
+    if isinstance(array, jax.Array) and (array.dtype, array.weak_type) == (value.dtype, weak):
         return array
     return lax.convert_element_type_p.bind(
         array, new_dtype=value.dtype, weak_type=weak, sharding=None

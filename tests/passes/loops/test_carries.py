@@ -92,3 +92,11 @@ def test_accumulated_gradients_are_not_copied():
 
 def test_leaves_that_may_be_partitioned_stay_apart():
     assert not rewrite(train, (PARAMS, TX.init(PARAMS)), BATCHES, auto_sharded=True).applied
+
+
+def test_python_scalars_going_in_and_coming_out():
+    def fun(xs):
+        step = lambda c, x: (([v + x for v in c[0]], [1.0] * 4), c[1][0])
+        return lax.scan(step, ([0.0] * 8, [xs[0]] * 4), xs)
+
+    assert check(fun, normal(5)).said("packed 12 leaves")
