@@ -112,6 +112,12 @@ def _rearranged(
 ) -> _Function | None:
     plan = make_plan(_reshape_matmuls(loop, context))
     spare = around.spare_for(loop)
+    if not around.has_backward_loop:  # differentiation makes such copies of the weights anyway
+        if 2 * nbytes(plan.hoisted) > spare:
+            plan = make_plan(loop)
+            small = [value for value in plan.hoisted if value.size <= loop.width]
+            plan = dataclasses.replace(plan, hoisted=small)
+        spare -= nbytes(plan.hoisted)
     schedule = costs.choose_schedule(plan, graph, spare, context.platform)
     if schedule is None:
         context.declined(

@@ -58,16 +58,8 @@ def conform(array: Any, value: ir.Value) -> Any:
 
 
 def _invariants(plan: Plan, consts: Sequence[Any]) -> dict[ir.Value, Any]:
-    """What is the same in every step, but for broadcasts, which are free where they are read."""
     loop = plan.loop
-    values = [
-        value
-        for node in loop.body.nodes
-        if node.op not in ("broadcast_in_dim", "iota")
-        for value in node.outputs
-        if value not in loop.varying
-    ]
-    values = [*loop.step_consts, *values, *plan.sums.factors]
+    values = [*loop.step_consts, *plan.hoisted, *plan.sums.factors]
     arrays = ir.emit(ir.subgraph(loop.body, loop.step_consts, values), *consts)
     return dict(zip(values, arrays, strict=True))
 
@@ -116,7 +108,7 @@ class _Block:
         graph = ir.subgraph(self.loop.body, [*self.fixed, *before, *stage.xs], [*after, *ys])
         emit = functools.partial(ir.emit, graph)
         if self.schedule.fenced:
-            emit = functools.partial(emit_fenced, graph, len(after))
+            emit = functools.partial(emit_fenced, graph, len(self.fixed), len(after))
 
         def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
             outputs = emit(*self.fixed.values(), *carry, *x)

@@ -30,12 +30,13 @@ def call_by_index(step: Callable[..., Any], xs: list[Any], carry: Any, number: l
     return step(carry, rows)
 
 
-def emit_fenced(step: ir.Graph, num_carry: int, *arguments: Any) -> list[Any]:
+def emit_fenced(step: ir.Graph, num_consts: int, num_carry: int, *arguments: Any) -> list[Any]:
     """Run `step`, writing what it hands to a matmul, a stack or the next step to memory once."""
     inputs = set(step.inputs)
     matmuls = [node for node in step.nodes if node.op in MATMULS]
     operands = {value for node in matmuls for value in node.inputs}
     operands = (operands | _shared_by_reductions(step)) - inputs
+    operands &= ir.descendants(step, step.inputs[num_consts:])
     settled = inputs | operands | {node.outputs[0] for node in matmuls}
 
     arrays = dict(zip(step.inputs, arguments, strict=True))

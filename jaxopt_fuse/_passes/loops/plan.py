@@ -31,12 +31,18 @@ class Stage:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`counters` maps the index of a carry that only counts to its increment."""
+    """How to run `loop`.
+
+    Attributes:
+      counters: For the index of each carry that only counts, its increment.
+      hoisted: The invariant values to compute once, before everything else.
+    """
 
     loop: Loop
     stages: Sequence[Stage]
     sums: Sums
     counters: dict[int, int]
+    hoisted: Sequence[ir.Value]
 
     @property
     def wanted(self) -> list[ir.Value]:
@@ -50,7 +56,7 @@ class Plan:
 
 
 def make_plan(loop: Loop) -> Plan:
-    plan = Plan(loop, (), find_sums(loop), _find_counters(loop))
+    plan = Plan(loop, (), find_sums(loop), _find_counters(loop), _invariants(loop))
     settled = {*plan.sums.terms, *plan.counters}
     planner = _Planner(loop, [index for index in range(len(loop.init)) if index not in settled])
     planner.demand([*loop.step_ys, *plan.sums.contracted])
@@ -59,6 +65,14 @@ def make_plan(loop: Loop) -> Plan:
     stages = [planner.stage(phase) for phase in reversed(range(1, last + 1, 2))]
     stages = [stage for stage in reversed(stages) if stage.carries or stage.ys]
     return dataclasses.replace(plan, stages=stages)
+
+
+def _invariants(loop: Loop) -> list[ir.Value]:
+    """What steps read that is the same in all, but for broadcasts, which are free where read."""
+    steps = [node for node in loop.body.nodes if node.outputs[0] in loop.varying]
+    read = [value for node in steps for value in node.inputs if value not in loop.varying]
+    sources = frontier(read, lambda value: value.op not in ("broadcast_in_dim", "iota"))
+    return [value for value in sources if value.node is not None]
 
 
 def _find_counters(loop: Loop) -> dict[int, int]:

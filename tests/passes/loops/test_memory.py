@@ -74,6 +74,19 @@ def test_weight_gradients_are_summed_block_by_block():
     assert any("summed" in d.message and "in blocks" in d.message for d in result.decisions)
 
 
+def test_inference_makes_no_lasting_copy_of_large_weights():
+    def model(w, xs):
+        def step(state, x):
+            both = jnp.concatenate([w["x"], w["h"]])
+            return lstm_cell({**w, "h": both[::2]}, state, x)
+
+        return lax.scan(step, zero_state(xs), xs)
+
+    result = check(model, lstm_weights(128), normal(8, 1, 128))
+    assert result.matmuls == [1]
+    assert any(node.op == "concatenate" for node in result.loops[0].body.nodes)
+
+
 def test_a_step_too_large_to_double_is_left_alone():
     result = rewrite(lstm, W, normal(4, 4096, 32))
     assert not result.applied
