@@ -44,12 +44,15 @@ def python_blocks(page):
     ]
 
 
+def cells(notebook, kind):
+    return [cell for cell in json.loads(read(notebook))["cells"] if cell["cell_type"] == kind]
+
+
 def prose(path):
     """The Markdown of a page or notebook, without its blocks of code."""
     if path.suffix != ".ipynb":
         return FENCE.sub("", read(path))
-    cells = [cell for cell in json.loads(read(path))["cells"] if cell["cell_type"] == "markdown"]
-    return FENCE.sub("", "\n".join("".join(cell["source"]) for cell in cells))
+    return FENCE.sub("", "\n".join("".join(cell["source"]) for cell in cells(path, "markdown")))
 
 
 def anchors(page):
@@ -112,6 +115,16 @@ def test_broken_links_are_found(tmp_path):
 def test_the_readme_links_to_every_page():
     readme = prose(PAGES[0])
     assert [name_of(page) for page in PAGES[1:] if f"({name_of(page)}" not in readme] == []
+
+
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=name_of)
+def test_a_notebook_is_saved_from_one_clean_run(notebook):
+    code = cells(notebook, "code")
+    outputs = [output for cell in code for output in cell["outputs"]]
+    assert [cell["execution_count"] for cell in code] == list(range(1, len(code) + 1))
+    assert any("image/png" in output.get("data", ()) for output in outputs)
+    assert not [x for x in outputs if x["output_type"] == "error" or x.get("name") == "stderr"]
+    assert not re.findall(r"[ \"'>(]/(?:tmp|home|root|opt|Users)/\S*", read(notebook))
 
 
 def documented_calls():

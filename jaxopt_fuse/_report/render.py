@@ -10,6 +10,8 @@ from jaxopt_fuse._report.tables import Table
 
 _INDENT = _GAP = "  "
 _NARROWEST_COLUMN = 24
+_CODE = re.compile(r"`([^`]+)`")
+_GLUE = "\N{NO-BREAK SPACE}"
 
 
 def as_text(title: str, tables: Sequence[Table], width: int) -> str:
@@ -20,11 +22,14 @@ def as_text(title: str, tables: Sequence[Table], width: int) -> str:
 
 
 def _lines(table: Table, width: int) -> Iterator[str]:
-    if table.rows:
-        rows = [list(map(_printable, row)) for row in (table.header, *table.rows) if row]
+    if not table.header:
+        for (item,) in table.rows:
+            for number, line in enumerate(_wrap(_printable(item), width - 2)):
+                yield ("  " if number else "- ") + line
+    elif table.rows:
+        rows = [list(map(_printable, row)) for row in (table.header, *table.rows)]
         widths = _fit([max(map(len, column)) for column in zip(*rows, strict=True)], width)
-        if table.header:
-            rows.insert(1, ["-" * size for size in widths])
+        rows.insert(1, ["-" * size for size in widths])
         aligners = [str.rjust if i in table.numeric else str.ljust for i in range(len(widths))]
         for row in rows:
             for cells in itertools.zip_longest(*map(_wrap, row, widths), fillvalue=""):
@@ -43,7 +48,13 @@ def _fit(widths: list[int], total: int) -> list[int]:
 
 
 def _wrap(text: str, width: int) -> list[str]:
-    return textwrap.wrap(text, width, break_on_hyphens=False)
+    """A short piece of code stays on one line, so that it can be copied."""
+
+    def glue(code: re.Match[str]) -> str:
+        return code[0].replace(" ", _GLUE) if len(code[0]) < width else code[0]
+
+    lines = textwrap.wrap(_CODE.sub(glue, text), width, break_on_hyphens=False)
+    return [line.replace(_GLUE, " ") for line in lines]
 
 
 def _printable(text: str) -> str:
@@ -56,8 +67,11 @@ def as_html(title: str, tables: Sequence[Table]) -> str:
     parts = [f"<h3>{html.escape(title)}</h3>"]
     for table in tables:
         parts.append(f'<h4 style="margin:1em 0 0.3em">{html.escape(table.title)}</h4>')
-        if table.rows:
-            head = _html_row("th", table.header, table.numeric) if table.header else ""
+        if table.rows and not table.header:
+            items = "".join(f"<li>{_html_text(item)}</li>" for (item,) in table.rows)
+            parts.append(f"<ul>{items}</ul>")
+        elif table.rows:
+            head = _html_row("th", table.header, table.numeric)
             body = "".join(_html_row("td", row, table.numeric) for row in table.rows)
             parts.append(
                 '<table style="border-collapse:collapse;margin:0;table-layout:auto">'
@@ -69,11 +83,14 @@ def as_html(title: str, tables: Sequence[Table]) -> str:
     return '<div class="tex2jax_ignore mathjax_ignore">' + "\n".join(parts) + "</div>"
 
 
+def _html_text(text: str) -> str:
+    return _CODE.sub(r"<code>\1</code>", html.escape(text))
+
+
 def _html_row(tag: str, cells: Sequence[str], numeric: Sequence[int]) -> str:
     parts = []
     for column, cell in enumerate(cells):
         align = "right;white-space:nowrap" if column in numeric else "left"
         style = f"padding:0.2em 0.8em;vertical-align:top;text-align:{align}"
-        content = re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(cell))
-        parts.append(f'<{tag} style="{style}">{content}</{tag}>')
+        parts.append(f'<{tag} style="{style}">{_html_text(cell)}</{tag}>')
     return f'<tr style="border-bottom:1px solid #8884">{"".join(parts)}</tr>'

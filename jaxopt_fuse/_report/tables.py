@@ -12,7 +12,7 @@ _DIFFERENCES_SHOWN = 8
 
 
 class Table(NamedTuple):
-    """A section of the report. `note` follows the rows, or stands in for them."""
+    """A section of the report, or with no header a list. `note` follows any rows."""
 
     title: str
     header: Sequence[str]
@@ -29,7 +29,7 @@ def tables(findings: Findings) -> list[Table]:
     sections = [_rewrites(findings), _costs(findings), _donation(findings), _stalls(findings)]
     if findings.measurement is not None:
         sections.append(_differences(findings.measurement))
-    advice = [("-", text) for text in findings.advice]
+    advice = [(text,) for text in findings.advice]
     return [*sections, Table("Advice", (), advice, note="" if advice else "None.")]
 
 
@@ -64,8 +64,8 @@ def _costs(findings: Findings) -> Table:
 
 
 def _comparison(label: str, before: float, after: float, show: Callable[[Any], str]) -> list[str]:
-    change = f"{after / before - 1:+.0%}" if before and after != before else ""
-    return [label, show(before), show(after), change]
+    percent = round(100 * (after / before - 1)) if before else 0
+    return [label, show(before), show(after), f"{percent:+}%" if percent else ""]
 
 
 def _donation(findings: Findings) -> Table:

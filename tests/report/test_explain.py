@@ -4,6 +4,7 @@ import functools
 import html.parser
 import json
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -232,6 +233,29 @@ def test_text_fits_the_terminal(packed, monkeypatch):
     assert re.search(rf"kernels +{report.before.kernels} +{report.after.kernels} +-\d+%", text)
     for heading in "Rewrites", "Before and after", "Donation", "Differences", "Advice":
         assert f"\n{heading}" in text
+
+
+def test_code_in_advice_is_not_broken_across_lines(packed, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    report = dataclasses.replace(packed[2], advice=["Before the loop, write `a = jf.pack(a)`."])
+    assert str(report).endswith("  - Before the loop, write\n    `a = jf.pack(a)`.")
+
+
+def test_a_change_that_rounds_to_nothing_is_left_out(packed):
+    before = dataclasses.replace(packed[2].before, kernels=1000)
+    after = dataclasses.replace(before, kernels=999)
+    assert "%" not in str(
+        dataclasses.replace(packed[2], before=before, after=after, measurement=None)
+    )
+
+
+def test_a_notebook_cell_is_named_as_in_a_traceback(packed, monkeypatch):
+    compiler = pytest.importorskip("IPython.core.compilerop").CachingCompiler()
+    monkeypatch.setattr("IPython.get_ipython", lambda: types.SimpleNamespace(compile=compiler))
+    cell = compiler.cache("x = 1", number=3)
+    rewrites = [dataclasses.replace(packed[2].rewrites[0], source=f"{x}:5") for x in (cell, "a.py")]
+    text = str(dataclasses.replace(packed[2], rewrites=rewrites))
+    assert " In[3]:5 " in text and " a.py:5 " in text
 
 
 def test_names_are_escaped(packed):
