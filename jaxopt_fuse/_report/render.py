@@ -80,7 +80,8 @@ def as_html(title: str, tables: Sequence[Table]) -> str:
         if table.note:
             parts.append(f'<p style="opacity:0.7">{html.escape(table.note)}</p>')
     # Without these classes, a notebook typesets whatever lies between two dollar signs.
-    return '<div class="tex2jax_ignore mathjax_ignore">' + "\n".join(parts) + "</div>"
+    classes, rule = "tex2jax_ignore mathjax_ignore", "border-left:3px solid #8886;padding-left:1em"
+    return "\n".join([f'<div class="{classes}" style="{rule}">', *parts, "</div>"])
 
 
 def _html_text(text: str) -> str:
