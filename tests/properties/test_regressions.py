@@ -52,3 +52,14 @@ def test_terms_that_are_quantised_before_a_loop_adds_them_up():
 
     w = np.eye(4, dtype=np.float32)
     assert_trees_match(jf.jit(fun)(w, XS), jax.jit(fun)(w, XS))
+
+
+def test_a_packed_carry_that_holds_python_scalars():
+    def fun(xs):
+        def step(carry, x):
+            arrays, clock, _ = carry
+            return ([jnp.sin(array) + x for array in arrays], clock + 0.5, 1.0), None
+
+        return lax.scan(step, ([xs[0]] * 8, 0.0, xs[0]), xs)[0]
+
+    assert_trees_match(jf.jit(fun)(XS[0, 0]), jax.jit(fun)(XS[0, 0]))
