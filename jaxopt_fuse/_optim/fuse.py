@@ -40,7 +40,7 @@ def fuse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     >>> params = {"w": jnp.ones((2, 3)), "b": jnp.zeros(3)}
     >>> updates, state = tx.update(params, tx.init(params), params)
     >>> state[0].mu
-    Packed(dict: 2 leaves in 1 buckets and 0 arrays of their own)
+    Packed(dict, leaves=2, buckets=1, loose=0)
     """
     inner = require_transformation(tx, "fuse")
 

@@ -11,12 +11,12 @@ from jax import lax
 MAX_OPERANDS = 64
 
 
-def join(arrays: Sequence[Any]) -> Any:
-    """The elements of `arrays`, one after another."""
-    parts = [lax.reshape(array, (array.size,)) for array in arrays]
+def join(arrays: Sequence[Any], kept: int = 0) -> Any:
+    """The elements of `arrays`, one after another, under the `kept` leading axes they share."""
+    parts = [lax.reshape(x, (*x.shape[:kept], math.prod(x.shape[kept:]))) for x in arrays]
     while len(parts) > 1:
         starts = range(0, len(parts), MAX_OPERANDS)
-        parts = [lax.concatenate(parts[start : start + MAX_OPERANDS], 0) for start in starts]
+        parts = [lax.concatenate(parts[start : start + MAX_OPERANDS], kept) for start in starts]
     return parts[0]
 
 

@@ -79,15 +79,26 @@ class Layout:
     def shapes_of(self, bucket: Bucket) -> tuple[Shape, ...]:
         return tuple(self.shapes[member] for member in bucket.members)
 
+    def batch(self, bucket: Bucket, leaves: Sequence[Any]) -> Shape:
+        """The leading axes that `vmap` or `scan` has added to the members of `bucket`."""
+        first = bucket.members[0]
+        shape = shape_of(leaves[first])
+        return shape[: max(len(shape) - len(self.shapes[first]), 0)]
+
     def misfit(self, leaves: Sequence[Any]) -> int | None:
         """The position of a leaf that this layout cannot hold, if there is one."""
-        for index, (leaf, shape) in enumerate(zip(leaves, self.shapes, strict=True)):
-            if shape_of(leaf) != shape:
+        for index in self.loose:
+            shape = self.shapes[index]
+            if shape and shape_of(leaves[index])[-len(shape) :] != shape:
                 return index
         for bucket in self.buckets:
+            batch = self.batch(bucket, leaves)
             for member in bucket.members:
                 leaf = leaves[member]
-                if getattr(leaf, "dtype", None) != bucket.dtype or is_split(jax.typeof(leaf)):
+                actual = shape_of(leaf), getattr(leaf, "dtype", None)
+                if actual != (batch + self.shapes[member], bucket.dtype) or is_split(
+                    jax.typeof(leaf)
+                ):
                     return member
         return None
 

@@ -12,7 +12,7 @@ from jaxopt_fuse._packing import flat
 from jaxopt_fuse._packing.buffers import copy_leaf, require_alive
 from jaxopt_fuse._packing.layout import Layout
 
-_join = jax.jit(flat.join)
+_join = jax.jit(flat.join, static_argnums=1)
 _cut = jax.jit(flat.cut, static_argnums=1)
 
 
@@ -70,10 +70,8 @@ class Packed:
     def __repr__(self) -> str:
         layout = self._layout
         kind = (layout.treedef.node_data() or (jax.Array,))[0].__name__
-        return (
-            f"Packed({kind}: {len(layout.shapes)} leaves in {len(layout.buckets)} buckets and "
-            f"{len(layout.loose)} arrays of their own)"
-        )
+        counts = len(layout.shapes), len(layout.buckets), len(layout.loose)
+        return "Packed({}, leaves={}, buckets={}, loose={})".format(kind, *counts)
 
 
 def is_packed(node: Any) -> bool:
@@ -90,7 +88,10 @@ def assemble(layout: Layout, arrays: Iterable[Any]) -> Packed:
 
 def pack_leaves(layout: Layout, leaves: Sequence[Any]) -> Packed:
     """Pack the leaves of a plain tree. The loose ones are shared, not copied."""
-    buckets = [_join([leaves[member] for member in bucket.members]) for bucket in layout.buckets]
+    buckets = [
+        _join([leaves[member] for member in bucket.members], len(layout.batch(bucket, leaves)))
+        for bucket in layout.buckets
+    ]
     loose = [leaves[index] for index in layout.loose]
     return assemble(layout, [*map(_keep_replicated, buckets), *loose])
 

@@ -1,11 +1,11 @@
 """Runs the passes in order, and carries on without one that fails."""
 
 import dataclasses
+import importlib
 import warnings
 from collections.abc import Callable, Collection, Iterable
 
 from jaxopt_fuse._ir import Graph, may_be_partitioned, verify, walk
-from jaxopt_fuse._passes import buckets, budget, loops, masks
 from jaxopt_fuse._passes.record import Context, UserError
 
 Pass = Callable[[Graph, Context], Graph]
@@ -15,12 +15,8 @@ DEFAULT_PASSES = ("masks", "loops", "buckets")
 
 # Masking loops go first, so that they are not taken for RNNs. Loops are cut into blocks before
 # the blocks are rewritten, and buckets come last, since a packed carry makes more of them.
-PASSES: dict[str, Pass] = {
-    "masks": masks.run,
-    "budget": budget.run,
-    "loops": loops.run,
-    "buckets": buckets.run,
-}
+# Each is a subpackage with a `run`, imported on first use to keep `import jaxopt_fuse` quick.
+PASSES = ("masks", "budget", "loops", "buckets")
 
 
 def check_passes(passes: Iterable[str]) -> tuple[str, ...]:
@@ -44,8 +40,9 @@ def optimize(graph: Graph, passes: Collection[str], context: Context) -> Graph:
     context = dataclasses.replace(
         context, auto_sharded=context.auto_sharded or _is_auto_sharded(graph)
     )
-    for name, run in PASSES.items():
+    for name in PASSES:
         if name in passes or (name == "budget" and context.memory_budget is not None):
+            run = importlib.import_module(f"jaxopt_fuse._passes.{name}").run
             attempt = dataclasses.replace(context, pass_name=name, decisions=[])
             graph = _attempt(run, graph, attempt)
             context.decisions.extend(attempt.decisions)

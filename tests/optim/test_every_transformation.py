@@ -61,6 +61,7 @@ WHEN_ACCEPTED = {"key": 0, "weight_decay": 0.1, "learning_rate": 0.1}
 
 # Plain optax cannot run these on the full tree, so they get the part of it that they can take.
 PLAIN_NEEDS = {
+    "hutchinson_estimator_diag_hessian": lambda leaf: leaf.dtype == np.float32,
     "mechanize": lambda leaf: leaf.dtype == np.float32,
     "sophia": lambda leaf: leaf.dtype == np.float32,
     "scale_by_muon": lambda leaf: leaf.ndim == 2,
@@ -122,7 +123,7 @@ FACTORIES = {
 def extra_arguments(name, params, grads):
     if name == "sam":
         return {}
-    if name == "sophia":
+    if name in ("sophia", "hutchinson_estimator_diag_hessian"):
         return {"obj_fn": objective}
     return {"value": objective(params), "grad": grads, "value_fn": objective}
 

@@ -7,7 +7,7 @@ from flax.training.train_state import TrainState
 
 import jaxopt_fuse as jf
 from tests.helpers import assert_trees_equal, assert_trees_match
-from tests.trees import layers, on_device, updater
+from tests.trees import deleted, layers, on_device, updater
 
 
 def matrices(params):
@@ -190,3 +190,14 @@ def test_gradients_that_do_not_match_the_state_are_named(change, message):
 def test_a_factory_in_place_of_a_transformation():
     with pytest.raises(TypeError, match="Call it first"):
         jf.fuse(optax.adam)
+
+
+def test_a_batch_of_fused_states_stays_packed_and_is_donated():
+    tx, grads = (
+        jf.fuse(optax.adam(0.1)),
+        jax.tree.map(lambda *xs: np.stack(xs), layers(2), layers(2, 1)),
+    )
+    state = jax.vmap(tx.init)(grads)
+    expected = jax.vmap(tx.update)(grads, state)
+    assert_trees_match(jf.jit(jax.vmap(tx.update))(grads, state), expected)
+    assert deleted(state)

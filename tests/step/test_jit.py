@@ -10,7 +10,6 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 import jaxopt_fuse as jf
-from jaxopt_fuse._passes import pipeline
 from tests.helpers import assert_trees_equal, assert_trees_match, kernels
 from tests.packing.test_pack import EDGES
 from tests.trees import deleted, layers, on_device, updater
@@ -115,7 +114,7 @@ def test_a_failing_pass_is_skipped_with_one_warning(monkeypatch):
     def broken(graph, context):
         raise ZeroDivisionError("oops")
 
-    monkeypatch.setitem(pipeline.PASSES, "loops", broken)
+    monkeypatch.setattr("jaxopt_fuse._passes.loops.run", broken)
     step, state = jf.jit(updater(TX)), (layers(2), TX.init(layers(2)))
     with pytest.warns(RuntimeWarning, match="'loops' pass.*oops") as warnings:
         result = step(step(jf.pack(state), layers(2)), layers(2))

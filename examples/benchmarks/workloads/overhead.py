@@ -41,8 +41,8 @@ def _call_contenders(leaves: int) -> list[Contender]:
     donated, packed, plain = lineups.stateful(decay, dict, (params,), result)
     return [
         replace(packed, name="jax.jit packed", fn=donated.fn),
-        packed,
-        plain,
+        replace(packed, fn=jf.jit(lineups.fresh(decay), donate_argnums=0)),
+        replace(plain, fn=jf.jit(lineups.fresh(decay), donate_argnums=0)),
         replace(donated, fn=lineups.donating(decay)),
     ]
 

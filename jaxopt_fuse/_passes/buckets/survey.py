@@ -104,7 +104,8 @@ class Survey:
             seat = next((self.seats[array] for array in arrays if array in self.seats), None)
             if seat is not None and value.size > 1:
                 # A plain parameter that meets its packed moment belongs to the same leaf.
-                for related in value, *(array for array in arrays if array in self._arguments):
+                sources = (self.sources.get(array) or array for array in arrays)
+                for related in value, *(source for source in sources if source in self._arguments):
                     self.seats.setdefault(related, seat)
 
     def _number(self, formula: Hashable) -> int:
