@@ -6,7 +6,8 @@ import pytest
 from flax.training.train_state import TrainState
 
 import jaxopt_fuse as jf
-from tests.helpers import assert_trees_equal, assert_trees_match
+from jaxopt_fuse._ir import trace
+from tests.helpers import assert_trees_equal, assert_trees_match, count_ops
 from tests.trees import deleted, layers, on_device, updater
 
 
@@ -82,8 +83,7 @@ def test_editing_hyperparams_takes_effect():
 def test_per_leaf_norms_are_batched_under_plain_jit():
     def reductions(tx, count):
         params = layers(count)
-        lowered = jax.jit(updater(tx)).lower((params, tx.init(params)), params)
-        return lowered.as_text().count("stablehlo.reduce(")
+        return count_ops(trace(updater(tx), (params, tx.init(params)), params), "reduce_sum")
 
     lamb = optax.lamb(0.1, weight_decay=0.1)
     assert reductions(jf.fuse(lamb), 6) == reductions(jf.fuse(lamb), 12) < reductions(lamb, 6)

@@ -7,7 +7,7 @@ import math
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir import versions
-from jaxopt_fuse._ir.primitives import MATMULS
+from jaxopt_fuse._ir.primitives import MATMULS, REDUCTIONS
 from jaxopt_fuse._passes.loops.execute import Schedule
 from jaxopt_fuse._passes.loops.kinds import Kind, is_float, is_movable, kind
 from jaxopt_fuse._passes.loops.loop import Loop, nbytes
@@ -143,11 +143,14 @@ def choose_schedule(plan: Plan, graph: ir.Graph, spare: int, platform: str) -> S
     if loop.scan.unroll == 1:
         unroll = _divisor_near(block, min(unroll, block))
     fenced = platform == "gpu" and unroll != 1
-    return Schedule(block, unroll, fenced, indexed=fenced and _is_differentiated(loop))
+    return Schedule(block, unroll, fenced, indexed=fenced and _suits_indexing(loop))
 
 
-def _is_differentiated(loop: Loop) -> bool:
-    return loop.freed > 0 or versions.is_transposed(loop.node.origin.source)
+def _suits_indexing(loop: Loop) -> bool:
+    """Whether `loop` is differentiated already, and has no reduction that an index would split."""
+    is_differentiated = loop.freed > 0 or versions.is_transposed(loop.node.origin.source)
+    recurrent = filter(loop.is_recurrent, loop.body.nodes)
+    return is_differentiated and not any(node.op in REDUCTIONS for node in recurrent)
 
 
 def _is_disposable(value: ir.Value, loop: Loop, graph: ir.Graph) -> bool:
@@ -174,7 +177,7 @@ def _best_unroll(plan: Plan, platform: str) -> int:
             flops = 2 * math.sqrt(math.prod(value.size for value in values))
             seconds += max(flops / _FLOPS, nbytes(values) / _BYTES_PER_SECOND)
     seconds = _KERNEL_SECONDS + seconds / max(len(plan.stages), 1)
-    most = _MOST_UNROLLED_BY_INDEX if _is_differentiated(loop) else _MOST_UNROLLED
+    most = _MOST_UNROLLED_BY_INDEX if _suits_indexing(loop) else _MOST_UNROLLED
     most = max(1, min(most, _LARGEST_CELL // len(loop.body.nodes)))
     wanted = min(most, math.ceil(_TURN_SECONDS / seconds))
     near = range(wanted // 2 + 1, min(most, 2 * wanted - 1) + 1)
