@@ -1,6 +1,7 @@
 """Run named workloads beside their peers, check that the results agree, and print the figures."""
 
 import argparse
+import dataclasses
 import functools
 import gc
 import importlib
@@ -37,10 +38,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Return 0 if every contender ran and agreed with its baseline, else 1."""
     parser = _parser()
     options = parser.parse_args(argv)
-    if options.jobs < 1 or options.seconds <= 0:
-        parser.error("--jobs and --seconds must be positive")
+    if options.jobs < 1 or options.seconds <= 0 or (options.laps is not None and options.laps < 1):
+        parser.error("--jobs, --laps and --seconds must be positive")
     cases = [
-        (name, case)
+        (name, dataclasses.replace(case, laps=options.laps or case.laps))
         for name in dict.fromkeys(options.names)
         for case in cases_of(name, options.tiny)
         if not options.case or any(text in f"{name}/{case.name}" for text in options.case)
@@ -135,6 +136,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", type=pathlib.Path, metavar="FILE", help="also write the results here")
     add("--jobs", type=int, default=1, metavar="N", help="compile in N threads (default 1)")
     add("--seconds", type=float, default=0.3, help="timing per contender (default 0.3)")
+    add("--laps", type=int, metavar="N", help="turns that share those seconds (default 5)")
     add("--device-time", action="store_true", help="add device time, from a profiler trace")
     add("--profile", action="store_true", help="add device time and the costliest kernels")
     return parser
