@@ -1,6 +1,7 @@
 """Which line of the user's code a node came from."""
 
 import os
+import sys
 import sysconfig
 from collections.abc import Sequence
 from typing import Any
@@ -21,5 +22,13 @@ def source_line(node: Node) -> str:
         if name.startswith((_OURS, standard_library, "<frozen ")):
             continue
         if not any(folder in name for folder in _INSTALLED):
-            return f"{name}:{frame.line_num}"
+            return f"{_notebook_cell(name) or name}:{frame.line_num}"
     return ""
+
+
+def _notebook_cell(file: str) -> str | None:
+    """IPython runs each cell under a made-up file name. Its tracebacks say `In[3]` instead."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    describe = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    label = describe(file) if describe else None
+    return label[1] if label else None

@@ -1,6 +1,7 @@
 """Copies that donation cannot reach, and errors for trees that cannot be copied."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -23,7 +24,7 @@ def copy_leaf(leaf: Any) -> Any:
 
 def require_alive(tree: Any, name: str) -> None:
     """Raise if `tree`, which the user knows as `name`, holds a deleted array."""
-    for path, leaf in jax.tree.leaves_with_path(tree):
+    for path, leaf in _arrays_with_paths(tree):
         if is_concrete(leaf) and leaf.is_deleted():
             raise RuntimeError(
                 f"{name}{jax.tree_util.keystr(path)} has been deleted, most likely because an "
@@ -31,6 +32,17 @@ def require_alive(tree: Any, name: str) -> None:
                 "returned. To keep the old one too, take jaxopt_fuse.snapshot(state) before the "
                 "call, or turn donation off with jaxopt_fuse.jit(..., donate_argnums=())."
             ) from None
+
+
+def _arrays_with_paths(tree: Any) -> Iterator[tuple[Any, Any]]:
+    """A `Packed` names its arrays as the user knows them, not by their keys."""
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=_names_its_arrays):
+        inside = node._named_arrays() if _names_its_arrays(node) else [((), node)]
+        yield from (((*path, *rest), array) for rest, array in inside)
+
+
+def _names_its_arrays(node: Any) -> bool:
+    return hasattr(type(node), "_named_arrays")
 
 
 def require_untied(tree: Any, caller: str) -> None:

@@ -64,6 +64,12 @@ class Packed:
 
     __setitem__ = __setattr__
 
+    def _named_arrays(self) -> Iterable[tuple[Any, Any]]:
+        """Each array, with the path of the first leaf that it holds."""
+        layout = self._layout
+        firsts = *(min(bucket.members) for bucket in layout.buckets), *layout.loose
+        return zip((layout.paths[index] for index in firsts), self._arrays, strict=True)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return assemble, (self._layout, self._arrays)
 

@@ -2,7 +2,6 @@
 
 import collections
 import os
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -113,19 +112,8 @@ def _counted(rows: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
 
 def _short(source: str) -> str:
     """`file:line`, relative to the working directory if it is below it, else by its name."""
-    file, _, line = source.rpartition(":")
-    if cell := _notebook_cell(file):
-        return f"{cell}:{line}"
     relative = source.removeprefix(os.getcwd() + os.sep)
     return os.path.basename(relative) if os.path.isabs(relative) else relative
-
-
-def _notebook_cell(file: str) -> str | None:
-    """IPython runs each cell under a made-up file name. Its tracebacks say `In[3]` instead."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    describe = getattr(getattr(shell, "compile", None), "format_code_name", None)
-    label = describe(file) if describe else None
-    return label[1] if label else None
 
 
 def _time(seconds: float) -> str:

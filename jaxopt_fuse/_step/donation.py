@@ -43,7 +43,7 @@ def decide(capture: Capture, succession: Succession) -> dict[Key, Donation]:
     evidence = [found for match in matches.values() for found in match.evidence.values()]
     is_update = evidence.count(Evidence.CERTAIN) >= (1 if succession.has_gradient else 2)
     structures = collections.Counter(part.treedef for part in arguments.values())
-    contenders: dict[Key, tuple[int, Evidence]] = {}
+    contenders: list[Key] = []
     for key, match in matches.items():
         treedef = arguments[key].treedef
         is_distinct = structures[treedef] == 1 and not treedef_is_leaf(treedef)
@@ -55,11 +55,12 @@ def decide(capture: Capture, succession: Succession) -> dict[Key, Donation]:
         elif match.best == Evidence.POSSIBLE and not (is_distinct and is_whole):
             verdicts[key] = Donation(False, "a result depends on it, but may not be its next value")
         else:
-            contenders[key] = (treedef.num_nodes, match.best)
+            contenders.append(key)
     if _only_changes_data(arguments, contenders):
         reason = "it follows a tree that is not updated, as a batch follows a model"
         return verdicts | dict.fromkeys(contenders, Donation(False, reason))
-    return verdicts | dict(_share_out(contenders, matches))
+    ranks = {key: (arguments[key].treedef.num_nodes, match.best) for key, match in matches.items()}
+    return verdicts | dict(_share_out(contenders, ranks, matches))
 
 
 def _arrays(capture: Capture, part: Part) -> list[int]:
@@ -79,15 +80,18 @@ def _only_changes_data(arguments: dict[Key, Part], changed: Collection[Key]) -> 
 
 
 def _share_out(
-    ranks: dict[Key, tuple[int, Evidence]], matches: dict[Key, _Match]
+    contenders: Collection[Key], ranks: dict[Key, tuple[int, Evidence]], matches: dict[Key, _Match]
 ) -> Iterator[tuple[Key, Donation]]:
-    """Give each result to the argument with the largest structure, then the best evidence."""
+    """Give each result to the argument with the largest structure, then the best evidence.
+
+    An argument that is not donated has a claim too: a part of its next value is not another's.
+    """
     claims: dict[int, list[tuple[int, Evidence]]] = {}
     for key, rank in ranks.items():
         for result in matches[key].results:
             claims.setdefault(result, []).append(rank)
-    for key, rank in ranks.items():
-        if all(sum(other >= rank for other in claims[r]) == 1 for r in matches[key].results):
+    for key in contenders:
+        if all(sum(other >= ranks[key] for other in claims[r]) == 1 for r in matches[key].results):
             yield key, Donation(True, "its next value is returned")
         else:
             yield key, Donation(False, "the result that it matches may replace another argument")

@@ -1,6 +1,7 @@
 """From a function to a graph and back, and the questions that can be asked in between."""
 
 import inspect
+import types
 
 import jax
 import jax.numpy as jnp
@@ -168,3 +169,12 @@ def test_a_graph_prints_one_line_for_each_node():
 def test_a_loop_is_as_pure_as_all_that_is_inside_it(step, pure):
     graph = ir.trace(lambda x: lax.fori_loop(0, 2, lambda _, x: jax.checkpoint(step)(x), x), X)
     assert [ir.is_pure(node) for node in graph.nodes] == [pure]
+
+
+def test_a_notebook_cell_is_named_as_in_a_traceback(monkeypatch):
+    compiler = pytest.importorskip("IPython.core.compilerop").CachingCompiler()
+    monkeypatch.setattr("IPython.get_ipython", lambda: types.SimpleNamespace(compile=compiler))
+    code = "lambda x: -x"
+    negate = eval(compile(code, compiler.cache(code, number=3), "eval"))
+    (node,) = ir.trace(negate, 1.0).nodes
+    assert ir.source_line(node) == "In[3]:1"

@@ -4,7 +4,6 @@ import functools
 import html.parser
 import json
 import re
-import types
 
 import jax
 import jax.numpy as jnp
@@ -247,15 +246,6 @@ def test_a_change_that_rounds_to_nothing_is_left_out(packed):
     assert "%" not in str(
         dataclasses.replace(packed[2], before=before, after=after, measurement=None)
     )
-
-
-def test_a_notebook_cell_is_named_as_in_a_traceback(packed, monkeypatch):
-    compiler = pytest.importorskip("IPython.core.compilerop").CachingCompiler()
-    monkeypatch.setattr("IPython.get_ipython", lambda: types.SimpleNamespace(compile=compiler))
-    cell = compiler.cache("x = 1", number=3)
-    rewrites = [dataclasses.replace(packed[2].rewrites[0], source=f"{x}:5") for x in (cell, "a.py")]
-    text = str(dataclasses.replace(packed[2], rewrites=rewrites))
-    assert " In[3]:5 " in text and " a.py:5 " in text
 
 
 def test_names_are_escaped(packed):

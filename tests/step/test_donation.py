@@ -210,6 +210,11 @@ CASES = {
     ),
     "gradients passed in": (sgd, [weights, weights], {0}),
     "gradients between the states": (momentum_by_hand, [weights] * 3, {0, 2}),
+    "gradients that go into the state": (
+        lambda state, g: {"n": state["n"] + 1, "last": sgd(g, state["last"])},
+        [lambda: {"n": jnp.zeros((), int), "last": weights()}, weights],
+        set(),
+    ),
     "optax update alone": (ADAM.update, [weights, adam_state, weights], {1}),
     "a step of size one": (
         lambda p, x: tree_map(jnp.subtract, p, jax.grad(loss)(p, x)),
@@ -441,5 +446,5 @@ def test_a_donated_pack_cannot_be_read():
     packed = jf.pack(weights())
     jf.jit(descend)(packed, batch())
     for read in jf.unpack, jf.snapshot, lambda packed: packed["w"]:
-        with pytest.raises(RuntimeError, match="snapshot"):
+        with pytest.raises(RuntimeError, match=r"\['b'\] has been deleted.*snapshot"):
             read(packed)
