@@ -18,6 +18,14 @@ from tests.properties.programs import generate
 _CLEAR_EVERY = 50  # each compiled program holds memory mappings, and a process has only so many
 
 
+def is_valid(program):
+    try:
+        jax.jit(program.outside(program.fun)).lower(*program.args)
+    except Exception:
+        return False
+    return True
+
+
 def main():
     parser = argparse.ArgumentParser(
         prog="python -m tests.properties",
@@ -34,6 +42,9 @@ def main():
         try:
             fired.update(check(generate(seed)))
         except Exception as error:
+            if not is_valid(generate(seed)):
+                print(f"seed {seed}: skipped, since plain JAX cannot trace it either")
+                continue
             failed.append(seed)
             summary = " ".join(f"{type(error).__name__}: {error}".split())[:300]
             print(f"seed {seed}: {traceback.format_exc() if options.traceback else summary}")
