@@ -116,6 +116,10 @@ class Widener:
         for index in range(len(node.inputs)):
             column = Row(tuple(found[index] if found else None for found in per_member), row.sizes)
             operands.append(given[index] if given and index in given else (yield column))
+        if node.op == "mul" and None in row.members:
+            # Under an outer `grad`, a dropped element's zero cotangent must not meet an Inf.
+            blank = functools.partial(_blank, [m is not None for m in row.members], row.sizes)
+            operands = [self.editor.call(blank, operand, like=node)[0] for operand in operands]
         self.operations += len(row.present)
         return self.editor.call(functools.partial(_bind_flat, node), *operands, like=node)[0]
 
@@ -201,3 +205,10 @@ def _bind_flat(node: Node, *operands: Any) -> Any:
 
 def _expand(scalars: Any, sizes: Sequence[int]) -> Any:
     return scalars if scalars.size == 1 else segments.expand(scalars, sizes)
+
+
+def _blank(kept: Sequence[bool], sizes: Sequence[int], array: Any) -> Any:
+    if array.size == 1:
+        return array
+    flat = lax.reshape(array, (array.size,))
+    return lax.select(segments.selector(kept, sizes), flat, lax.full_like(flat, 0))

@@ -208,3 +208,16 @@ def test_a_deep_models_vectors_are_copied_out_together_and_its_gradients_collect
     assert sorted(barriers) == [1, 1, 16]
     _, graph, _ = rewritten(step, layers(4), x, platform="cpu")
     assert count_ops(graph, "optimization_barrier") == 0
+
+
+def test_a_masked_out_inf_does_not_reach_an_outer_gradient():
+    def step(state, factor):
+        return [state[0] * 0.5 * factor, state[1] * 0.5, state[2] * 0.5 * factor]
+
+    def slope(run, state):
+        total = lambda factor: sum(x.sum() for x in jf.unpack(run(state, factor)))
+        return jax.grad(total)(2.0)
+
+    state = [np.ones(2, "f"), np.full(3, np.inf, "f"), np.ones(4, "f")]
+    assert count_ops(rewritten(step, state, 2.0)[1], "select_n")
+    assert slope(jf.jit(step), jf.pack(state)) == slope(jax.jit(step), state) == 3
