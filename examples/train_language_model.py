@@ -180,7 +180,7 @@ def _parser() -> argparse.ArgumentParser:
         ("--steps", 300, "steps in each run"),
         ("--batch", 16, "rows in a batch"),
         ("--length", 48, "characters in a row"),
-        ("--width", 192, "features in a layer"),
+        ("--width", 256, "features in a layer"),
         ("--layers", 2, "layers"),
     ]:
         add(
