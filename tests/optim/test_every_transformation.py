@@ -35,6 +35,7 @@ REQUIRED = {
     "measure_name": "norm",
     "measure": optax.tree.norm,
     "measures": {"norm": optax.tree.norm},
+    "seed": 0,
     "tx": optax.adam(0.1),
     **dict.fromkeys(["every_k_schedule", "sync_period", "max_consecutive_errors"], 2),
     **dict.fromkeys(["max_backtracking_steps", "max_linesearch_steps", "num_microbatches"], 2),

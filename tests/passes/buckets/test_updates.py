@@ -5,6 +5,7 @@ import optax
 import pytest
 
 import jaxopt_fuse as jf
+from jaxopt_fuse._ir import trace
 from jaxopt_fuse._packing.api import open_tree, pack_like
 from jaxopt_fuse._passes.buckets import segments
 from tests.helpers import assert_trees_match, count_ops, kernels, run_passes
@@ -79,7 +80,7 @@ def test_a_hand_written_loop_fuses_and_is_recorded_at_its_line(strict):
     assert arithmetic(graph) == 3
     assert all(__file__ in decision.source for decision in decisions)
     assert kernels(jf.jit(by_hand), jf.pack(state), grads) <= 4
-    assert kernels(jf.jit(by_hand, passes=()), jf.pack(state), grads) > 4
+    assert arithmetic(trace(by_hand, state, grads)) == 120
 
 
 def test_each_side_of_a_partition_is_fused_on_its_own():
