@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         say("\n".join(f"{name}/{case.name}" for name, case in cases))
         return 0
 
-    races = [Race(name, case, options.only) for name, case in cases]
+    races = [Race(name, case, options.only, control=options.control) for name, case in cases]
     races = [race for race in races if race.record["contenders"] or race.failed]
     if not races:
         parser.error(f"no contender's name contains any of {options.only}")
@@ -137,6 +137,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--jobs", type=int, default=1, metavar="N", help="compile in N threads (default 1)")
     add("--seconds", type=float, default=0.3, help="timing per contender (default 0.3)")
     add("--laps", type=int, metavar="N", help="turns that share those seconds (default 5)")
+    add("--control", action="store_true", help="time the baseline twice, to show the noise")
     add("--device-time", action="store_true", help="add device time, from a profiler trace")
     add("--profile", action="store_true", help="add device time and the costliest kernels")
     return parser

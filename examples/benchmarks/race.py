@@ -7,7 +7,7 @@ import statistics
 import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -40,16 +40,17 @@ class _Entry:
 class Race:
     """One case. A contender that raises is reported and dropped, and the others go on."""
 
-    def __init__(self, workload: str, case: Case, only: Sequence[str] = ()) -> None:
+    def __init__(
+        self, workload: str, case: Case, only: Sequence[str] = (), *, control: bool = False
+    ) -> None:
         self.case = case
         self.record: dict[str, Any] = {"workload": workload, "case": case.name}
         self._entries: list[_Entry] = []
         with _failure_noted_in(self.record):
-            self._entries = [
-                _Entry(contender, {"name": contender.name})
-                for contender in case.build()
-                if not only or any(text in contender.name for text in only)
-            ]
+            chosen = [c for c in case.build() if not only or any(text in c.name for text in only)]
+            if control and chosen:
+                chosen.append(replace(chosen[0], name=f"{chosen[0].name} again"))
+            self._entries = [_Entry(contender, {"name": contender.name}) for contender in chosen]
         self.record["contenders"] = [entry.row for entry in self._entries]
 
     @property
@@ -104,6 +105,8 @@ class Race:
                 entry.row.update(self._profile(entry))
 
     def _profile(self, entry: _Entry) -> dict[str, Any]:
+        if entry.row.get("kernels") == 0:
+            return {"device_us": 0.0, "launches": 0, "top_kernels": []}
         runner = entry.start(self.case.check_calls)
         calls = min(math.ceil(_PROFILE_MICROSECONDS / entry.row["wall_us"]), _MOST_PROFILED_CALLS)
         return device_trace.summarize(device_trace.record(lambda: runner.run(calls)), calls)

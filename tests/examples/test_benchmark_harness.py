@@ -102,12 +102,28 @@ def test_rejects_bad_options(run, flags):
         run([Case("a", lambda: [doubler()])], *flags)
 
 
+def test_a_control_repeats_the_baseline_on_state_of_its_own(run):
+    step = jax.jit(lambda x: (x + 1,), donate_argnums=0)
+    contenders = [doubler(), Contender("count", step, (X,), carry=1)]
+    status, results = run([Case("a", lambda: contenders)], "--only", "count", "--control")
+    assert status == 0
+    assert list(rows(results)) == ["count", "count again"]
+    assert rows(results)["count again"]["distance"] == 0
+
+
 def test_profile_lists_kernels(run):
     status, results = run([Case("a", lambda: [doubler()])], "--profile")
     row = rows(results)["double"]
     assert status == 0
     assert row["device_us"] > 0
     assert row["top_kernels"][0]["count"] == 1
+
+
+def test_a_call_that_runs_no_kernel_can_be_profiled(run):
+    idle = Contender("idle", jax.jit(lambda x: (x,), donate_argnums=0), (X,), carry=1)
+    status, results = run([Case("a", lambda: [idle])], "--profile")
+    assert status == 0
+    assert rows(results)["idle"]["device_us"] == 0
 
 
 def test_device_time_counts_overlapping_kernels_once():

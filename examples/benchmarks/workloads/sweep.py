@@ -25,6 +25,9 @@ _GPU_RNNS = [
     ("gru", Size(256, 256, 2048, jnp.bfloat16)),  # shortened, to fit in memory
     ("lstm", Size(100, 32, 256)),
     ("layer-norm-lstm", Size(61, 128, 1024)),
+    ("layer-norm-lstm", Size(12, 4, 48)),
+    ("gru", Size(9, 16, 128)),
+    ("lstm", Size(20, 1, 96)),
 ]
 _CPU_RNNS = [
     ("optimized-lstm", Size(8, 1, 32)),
