@@ -11,8 +11,7 @@ from jax.interpreters import mlir
 
 import jaxopt_fuse as jf
 from tests.helpers import assert_trees_equal, assert_trees_match, kernels
-from tests.packing.test_pack import EDGES
-from tests.trees import deleted, layers, on_device, updater
+from tests.trees import EDGES, deleted, layers, on_device, updater
 
 TX = optax.adam(0.1)
 

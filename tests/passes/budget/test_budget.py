@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -70,6 +69,7 @@ def test_a_gru_on_a_bidirectional_layer():
 
 
 def test_an_nnx_cell():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     shapes = nnx.eval_shape(lambda: nnx.RNN(nnx.GRUCell(3, 8, rngs=nnx.Rngs(0)), rngs=False))
     structure, params = nnx.split(shapes)
     loss = lambda params, xs: total(nnx.merge(structure, params)(xs, initial_carry=H0))

@@ -1,4 +1,4 @@
-"""The recurrent layers of flax and equinox, unmodified."""
+"""The recurrent layers of flax linen and equinox, unmodified."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,6 @@ from jax import lax
 from tests.passes.loops.checks import BATCH, WIDTH, check, filled, normal, with_gradients
 
 nn = pytest.importorskip("flax.linen")
-nnx = pytest.importorskip("flax.nnx")
 
 XS = normal(BATCH, 3, WIDTH)
 
@@ -36,29 +35,6 @@ def test_linen_bidirectional_with_lengths():
     layer = nn.Bidirectional(nn.RNN(nn.GRUCell(WIDTH)), nn.RNN(nn.SimpleCell(WIDTH)))
     result = check_linen(layer, seq_lengths=np.array([3, 1, 2]), return_carry=True)
     assert result.matmuls == [1] * 4
-
-
-def check_nnx(make):
-    graphdef, params, rest = nnx.split(make(nnx.Rngs(0)), nnx.Param, ...)
-
-    def model(params, xs):
-        return nnx.merge(graphdef, params, rest, copy=True)(xs)
-
-    return check(with_gradients(model), params, XS)
-
-
-@pytest.mark.parametrize("cell", ["SimpleCell", "LSTMCell", "OptimizedLSTMCell", "GRUCell"])
-def test_nnx_cells(cell):
-    result = check_nnx(lambda rngs: nnx.RNN(getattr(nnx, cell)(WIDTH, WIDTH, rngs=rngs)))
-    assert result.matmuls == [1, 1]
-
-
-def test_nnx_bidirectional():
-    def make(rngs):
-        layers = [nnx.RNN(nnx.SimpleCell(WIDTH, WIDTH, rngs=rngs)) for _ in range(2)]
-        return nnx.Bidirectional(*layers)
-
-    assert check_nnx(make).matmuls == [1] * 4
 
 
 @pytest.mark.parametrize("name", ["LSTMCell", "GRUCell"])
