@@ -10,7 +10,7 @@ from jaxopt_fuse._ir.analysis import (
     subgraph,
     verify,
 )
-from jaxopt_fuse._ir.bodies import Scan, bodies, body, is_pure, rewrite_bodies, walk
+from jaxopt_fuse._ir.bodies import Scan, bodies, body, is_pure, open_calls, rewrite_bodies, walk
 from jaxopt_fuse._ir.editor import Editor
 from jaxopt_fuse._ir.emit import bind, emit
 from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value, literal
@@ -36,6 +36,7 @@ __all__ = [
     "is_tracing",
     "literal",
     "may_be_partitioned",
+    "open_calls",
     "read",
     "rewrite_bodies",
     "rounds",

@@ -104,6 +104,20 @@ class Scan:
         return [*carry, *ys]
 
 
+def open_calls(graph: Graph, wanted: Callable[[Scan], bool] = lambda scan: True) -> Graph:
+    """Inline the calls that hold a `wanted` scan and mean nothing themselves.
+
+    JAX leaves one around the forward pass of a checkpointed layer.
+    """
+    editor = Editor(graph)
+    for node in graph.nodes:
+        if node.op in ("closed_call", "eval_jaxpr") and not node.effects:
+            (called,) = bodies(node)
+            if any(inner.op == "scan" and wanted(Scan.of(inner)) for inner in called.nodes):
+                editor.replace(node.outputs, editor.inline(called, *node.inputs))
+    return editor.finish()
+
+
 def rewrite_bodies(graph: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:
     """Apply `rewrite` to the body of each loop, branch, shard_map and recomputation in `graph`.
 

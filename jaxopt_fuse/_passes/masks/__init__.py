@@ -7,14 +7,12 @@ loop (`chains`, `rolling`). Constant fills of ragged windows become a select dir
 
 import dataclasses
 
-from jaxopt_fuse._ir import Editor, Graph, Scan, bodies, rewrite_bodies
+from jaxopt_fuse._ir import Editor, Graph, Scan, open_calls, rewrite_bodies
 from jaxopt_fuse._passes.masks.chains import rewrite_unrolled
 from jaxopt_fuse._passes.masks.fills import rewrite_fills
 from jaxopt_fuse._passes.masks.host import HostValues
 from jaxopt_fuse._passes.masks.scans import may_mask, note_while, rewrite_scan
 from jaxopt_fuse._passes.record import Context
-
-_PLAIN_CALLS = ("closed_call", "eval_jaxpr")
 
 
 def run(graph: Graph, context: Context) -> Graph:
@@ -23,7 +21,7 @@ def run(graph: Graph, context: Context) -> Graph:
 
 
 def _run(graph: Graph, host: HostValues, context: Context) -> Graph:
-    graph = _open_calls(graph)
+    graph = open_calls(graph, may_mask)
     scan_bodies = {Scan.of(node).body for node in graph.nodes if node.op == "scan"}
     graph = rewrite_bodies(graph, lambda body: body if body in scan_bodies else run(body, context))
     for rewrite in (_rewrite_loops, rewrite_fills, rewrite_unrolled):
@@ -31,17 +29,6 @@ def _run(graph: Graph, host: HostValues, context: Context) -> Graph:
         rewrite(editor, host, context)
         graph = editor.finish()
     return graph
-
-
-def _open_calls(graph: Graph) -> Graph:
-    """Inline the calls that JAX puts around a masking loop when it differentiates a checkpoint."""
-    editor = Editor(graph)
-    for node in graph.nodes:
-        if node.op in _PLAIN_CALLS and not node.effects:
-            (body,) = bodies(node)
-            if any(inner.op == "scan" and may_mask(Scan.of(inner)) for inner in body.nodes):
-                editor.replace(node.outputs, editor.inline(body, *node.inputs))
-    return editor.finish()
 
 
 def _rewrite_loops(editor: Editor, host: HostValues, context: Context) -> None:
