@@ -28,4 +28,4 @@ def x64():
 @pytest.fixture
 def rewrite_tiny_loops(monkeypatch):
     """Rewrite even a loop that is too little work to gain."""
-    monkeypatch.setattr("jaxopt_fuse._passes.loops.costs._TINY_LENGTH", 0)
+    monkeypatch.setattr("jaxopt_fuse._passes.loops.costs._is_tiny", lambda *args: False)

@@ -13,7 +13,7 @@ import numpy as np
 
 import jaxopt_fuse as jf
 from jaxopt_fuse._packing.packed import assemble, is_packed
-from jaxopt_fuse._passes.loops import costs
+from jaxopt_fuse._passes.loops import costs, schedules
 from jaxopt_fuse._passes.pipeline import DEFAULT_PASSES
 from jaxopt_fuse._passes.record import Context, UserError
 from tests.helpers import run_passes
@@ -54,8 +54,12 @@ def check(program):
             return theirs(*args)
 
     # These programs are too small to gain, and are rewritten all the same.
-    eagerly = mock.patch.multiple(costs, _WAVE_GAIN=0, _TINY_LENGTH=0)
-    with jax.default_device(jax.devices("cpu")[0]), eagerly, _watching_passes() as fired:
+    with (
+        jax.default_device(jax.devices("cpu")[0]),
+        mock.patch.object(costs, "_is_tiny", return_value=False),
+        mock.patch.object(schedules, "_WAVE_GAIN", 0),
+        _watching_passes() as fired,
+    ):
         # A pass may drop the unread part of a result. A gradient taken afterwards then has a plain
         # zero there, where JAX would have multiplied a zero by a NaN.
         lenient = program.outside is gradient

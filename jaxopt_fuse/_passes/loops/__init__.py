@@ -1,9 +1,10 @@
 """The `loops` pass: leaves in each recurrent network's scan only its recurrence.
 
-`residuals` shrinks what a forward scan stores, `matmuls` splits and merges the recurrent matmuls,
-`plan` divides the body into small loops and the work between them, `costs` decides how many steps
-fit in memory at once, and `execute` writes the result. Layers with the same recurrence may form
-`waves`, which `wavefront` writes as one loop. Other scans may have their `carries` packed.
+`invariants` and `residuals` shrink what a forward scan stores, `matmuls` splits and merges the
+recurrent matmuls, `plan` divides the body into small loops and the work between them, `schedules`
+decides how many steps run at once, and `execute` writes the result. Layers with the same recurrence
+may form `waves`, which `wavefront` writes as one loop. `costs` says which scans to leave alone;
+those may have their `carries` packed.
 """
 
 import dataclasses
@@ -12,11 +13,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jaxopt_fuse import _ir as ir
-from jaxopt_fuse._passes.loops import carries, costs, matmuls, notes, residuals
+from jaxopt_fuse._passes.loops import carries, costs, gates, matmuls, notes, residuals, schedules
 from jaxopt_fuse._passes.loops.costs import Surroundings
 from jaxopt_fuse._passes.loops.execute import execute
+from jaxopt_fuse._passes.loops.invariants import unstack
 from jaxopt_fuse._passes.loops.lifetimes import with_short_lifetimes
-from jaxopt_fuse._passes.loops.loop import Loop, nbytes
+from jaxopt_fuse._passes.loops.loop import Loop, holds_scan, nbytes
 from jaxopt_fuse._passes.loops.plan import Plan, make_plan
 from jaxopt_fuse._passes.loops.wavefront import run_wave
 from jaxopt_fuse._passes.loops.waves import growing_waves
@@ -35,28 +37,30 @@ class _Planned(NamedTuple):
     """A loop as the user wrote it, but for its residuals, and how to run it."""
 
     loop: Loop
-    plan: Plan
+    alone: Plan
+    in_wave: Plan
 
 
 def run(graph: ir.Graph, context: Context) -> ir.Graph:
+    if not holds_scan(graph):
+        return graph
+    graph = unstack(graph, context)
     return _rewrite(graph, context, Surroundings.of(graph))
 
 
 def _rewrite(graph: ir.Graph, context: Context, around: Surroundings) -> ir.Graph:
-    if not any(node.op == "scan" for node in ir.walk(graph)):
+    if not holds_scan(graph):
         return graph
-    inside = dataclasses.replace(around, nested=True)
-    graph = ir.rewrite_bodies(_open_calls(graph), lambda body: _rewrite(body, context, inside))
-
+    graph = _rewrite_bodies(ir.open_calls(graph), context, around)
     scans = [
         Loop.of(node, graph, context.auto_sharded) for node in graph.nodes if node.op == "scan"
     ]
-    networks = [loop for loop in scans if _is_network(loop, graph, context)]
+    networks = [loop for loop in scans if _is_network(loop, graph, context, around)]
     changes = [_packed(loop, context, around) for loop in scans if loop not in networks]
     plans = [_plan(loop, context, around) for loop in _shrink_residuals(networks, graph, context)]
     while plans:
         change = _together(plans, graph, context, around)
-        change = change or _alone(*plans[0], graph, context, around)
+        change = change or _alone(plans[0].loop, plans[0].alone, graph, context, around)
         changes.append(change)
         del plans[: len(change.loops) if change else 1]
 
@@ -72,21 +76,21 @@ def _rewrite(graph: ir.Graph, context: Context, around: Surroundings) -> ir.Grap
     return editor.finish()
 
 
-def _open_calls(graph: ir.Graph) -> ir.Graph:
-    """The forward pass of a checkpointed layer leaves its scan in a call that means nothing."""
-    editor = ir.Editor(graph)
-    for node in graph.nodes:
-        if node.op in ("closed_call", "eval_jaxpr") and not node.effects:
-            (body,) = ir.bodies(node)
-            if any(inner.op == "scan" for inner in body.nodes):
-                editor.replace(node.outputs, editor.inline(body, *node.inputs))
-    return editor.finish()
+def _rewrite_bodies(graph: ir.Graph, context: Context, around: Surroundings) -> ir.Graph:
+    loops = [node for node in graph.nodes if node.op in ("scan", "while")]
+    steps = {body for node in loops for body in ir.bodies(node)}
+
+    def rewrite(body: ir.Graph) -> ir.Graph:
+        repeated = around.repeated or body in steps
+        return _rewrite(body, context, dataclasses.replace(around, nested=True, repeated=repeated))
+
+    return ir.rewrite_bodies(graph, rewrite)
 
 
-def _is_network(loop: Loop, graph: ir.Graph, context: Context) -> bool:
+def _is_network(loop: Loop, graph: ir.Graph, context: Context, around: Surroundings) -> bool:
     if not costs.has_weights(loop):
         return False
-    reason = costs.objection(loop, graph, context)
+    reason = costs.objection(loop, graph, context, around)
     if reason is not None:
         context.declined(loop.node, f"left the matmuls in a scan of {loop.length} steps: {reason}")
     return reason is None
@@ -126,20 +130,24 @@ def _shrink_residuals(loops: list[Loop], graph: ir.Graph, context: Context) -> l
 
 
 def _plan(loop: Loop, context: Context, around: Surroundings) -> _Planned:
-    plan = make_plan(_reshape_matmuls(loop, context))
+    alone, in_wave = _reshape_matmuls(loop, context)
+    plan = make_plan(alone)
     # Differentiation makes such copies of the weights anyway.
     if not around.has_backward_loop and 2 * nbytes(plan.hoisted) > around.spare_for(loop):
         plan = make_plan(loop)
         small = [value for value in plan.hoisted if value.size <= loop.width]
         plan = dataclasses.replace(plan, hoisted=small)
-    return _Planned(loop, plan)
+        return _Planned(loop, plan, plan)
+    return _Planned(loop, plan, plan if in_wave is alone else make_plan(in_wave))
 
 
 def _alone(
     loop: Loop, plan: Plan, graph: ir.Graph, context: Context, around: Surroundings
 ) -> _Change | None:
     spare = around.spare_for(loop) - (0 if around.has_backward_loop else nbytes(plan.hoisted))
-    schedule = costs.choose_schedule(plan, graph, spare, context.platform)
+    schedule = schedules.schedule_loop(
+        plan, graph, spare, context.platform, repeated=around.repeated
+    )
     if schedule is None:
         context.declined(
             loop.node,
@@ -158,10 +166,10 @@ def _together(
     """As many of the first loops as gain from running as a wave, if two or more do."""
     if context.platform != "gpu" or isinstance(context.memory_budget, int):
         return None
-    for wave in reversed(list(growing_waves([plan for _, plan in plans], graph))):
-        if (schedule := costs.schedule_wave(wave, around.spare)) is None:
+    for wave in reversed(list(growing_waves([planned.in_wave for planned in plans], graph))):
+        if (schedule := schedules.schedule_wave(wave, around.spare)) is None:
             continue
-        for (loop, _), lane in zip(plans, wave.lanes, strict=False):
+        for (loop, *_), lane in zip(plans, wave.lanes, strict=False):
             context.applied(loop.node, notes.in_wave(loop, lane, wave, schedule))
         loops = [lane.loop for lane in wave.lanes]
         return _fenced(_Change(loops, functools.partial(run_wave, wave, schedule), wave.operands))
@@ -175,9 +183,15 @@ def _fenced(change: _Change) -> _Change:
     return change._replace(function=function)
 
 
-def _reshape_matmuls(loop: Loop, context: Context) -> Loop:
+def _reshape_matmuls(loop: Loop, context: Context) -> tuple[Loop, Loop]:
+    """`loop` as it runs best on its own, and in a wave."""
     # This copies weights, which may be partitioned, and which a budget in bytes has no room for.
     if context.auto_sharded or isinstance(context.memory_budget, int):
-        return loop
+        return loop, loop
     loop = matmuls.separate(loop)
-    return matmuls.align(matmuls.merge(loop)) if context.platform == "gpu" else loop
+    if context.platform != "gpu":
+        return loop, loop
+    loop = matmuls.merge(loop)
+    joined = gates.join_sums(matmuls.merge_after(loop)) if loop.is_backward else loop
+    alone = matmuls.align(loop)
+    return alone, alone if joined is loop else matmuls.align(joined)

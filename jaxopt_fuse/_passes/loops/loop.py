@@ -145,6 +145,10 @@ class Loop:
         return dataclasses.replace(self.scan, body=self.body, num_consts=len(self.consts))
 
 
+def holds_scan(graph: ir.Graph) -> bool:
+    return any(node.op == "scan" for node in ir.walk(graph))
+
+
 def nbytes(values: Iterable[ir.Value]) -> int:
     return sum(value.nbytes for value in values)
 

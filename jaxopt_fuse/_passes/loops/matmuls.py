@@ -72,7 +72,8 @@ class _Dense:
     @property
     def signature(self) -> Hashable:
         """What two of these must share to become one."""
-        return self.side, self.input.dtype, self.weight.dtype, *self.node.params.items()
+        types = self.input.dtype, self.weight.dtype, self.output.aval.weak_type
+        return self.side, *types, *self.node.params.items()
 
     def apply(self, x: Any, weight: Any) -> Any:
         return ir.bind(self.node, *((x, weight) if self.side else (weight, x)))[0]
@@ -144,7 +145,14 @@ def _slices(array: Any, sizes: Iterable[int], axis: int) -> list[Any]:
 
 def merge(loop: Loop) -> Loop:
     """Join matmuls that share their input, then recurrent ones whose results are added."""
-    return _merge_added(_merge_shared(loop))
+    loop = _merge_shared(loop)
+    return _merge_added(loop, _recurrent_matmuls(loop))
+
+
+def merge_after(loop: Loop) -> Loop:
+    """Join added matmuls that only read the recurrence, as those of an input's gradient do."""
+    after = [dense for dense in _matmuls(loop) if not loop.is_recurrent(dense.node)]
+    return _merge_added(loop, [dense for dense in after if dense.input in loop.cycles])
 
 
 def _merge_shared(loop: Loop) -> Loop:
@@ -172,11 +180,11 @@ def _side_by_side(dense: _Dense, x: Any, *weights: Any) -> Sequence[Any]:
     )
 
 
-def _merge_added(loop: Loop) -> Loop:
+def _merge_added(loop: Loop, candidates: Iterable[_Dense]) -> Loop:
     body = loop.body
     mergeable = {
         dense.output: dense
-        for dense in _recurrent_matmuls(loop)
+        for dense in candidates
         if body.use_count(dense.output) == 1 and not dense.is_vector
     }
     editor = ir.Editor(body)
@@ -188,7 +196,8 @@ def _merge_added(loop: Loop) -> Loop:
         groups: dict[Hashable, list[ir.Value]] = collections.defaultdict(list)
         for term in terms:
             is_candidate = term in mergeable and term.shape == node.outputs[0].shape
-            key = (mergeable[term].signature, loop.cycles[term]) if is_candidate else len(groups)
+            cycle = loop.cycles.get(term)
+            key = (mergeable[term].signature, cycle) if is_candidate else len(groups)
             groups[key].append(term)
         if len(groups) == len(terms):
             continue

@@ -13,6 +13,13 @@ _FLOPS = 300e12
 _BYTES_PER_SECOND = 2.5e12
 _KERNELS_PER_BLOCK = 6  # that a lane runs around its steps
 
+# In each call the host points every kernel of the program at its buffers, then launches each turn.
+_SET_UP_SECONDS = 4.5e-6
+_LAUNCH_SECONDS = 6e-6
+_ELEMENTWISE_KERNELS = 1.5  # in a step: one forward, two backward
+_KERNELS_PER_LOOP = 3
+_KERNELS_FOR_ODD_STEPS = 6
+
 
 def step_seconds(plan: Plan, lanes: int = 1) -> float:
     """One step of one of the plan's small loops, batched over `lanes`."""
@@ -25,6 +32,19 @@ def step_seconds(plan: Plan, lanes: int = 1) -> float:
             flops = 2 * math.sqrt(math.prod(value.size for value in values))
             seconds += lanes * max(flops / _FLOPS, nbytes(values) / _BYTES_PER_SECOND)
     return _KERNEL_SECONDS + seconds / max(len(plan.stages), 1)
+
+
+def host_seconds(plan: Plan, unroll: int) -> float:
+    """What the host spends on one of the plan's small loops, if a call runs it once."""
+    loop = plan.loop
+    turns, odd = divmod(loop.length, unroll)
+    recurrent = filter(loop.is_recurrent, loop.body.nodes)
+    others = sum(kind(node) is not Kind.CHEAP for node in recurrent)
+    kernels = (unroll + odd) * (_ELEMENTWISE_KERNELS + others / max(len(plan.stages), 1))
+    if unroll == loop.length:
+        return kernels * _SET_UP_SECONDS
+    kernels += _KERNELS_PER_LOOP + (odd and _KERNELS_FOR_ODD_STEPS)
+    return kernels * _SET_UP_SECONDS + turns * _LAUNCH_SECONDS
 
 
 def wave_seconds(wave: Wave, block: int) -> float:

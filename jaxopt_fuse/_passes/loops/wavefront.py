@@ -135,6 +135,8 @@ class _Runner:
         ys = [lax.concatenate(pieces, pieces[0].ndim - 1) for pieces in ys]
         for i, (lane, block) in enumerate(zip(lanes, blocks, strict=True)):
             own = orient(lane, [ys[pick][:, i] for pick in shared.picks[i]])
+            if lane.loop.is_backward:  # a bias's sum is slow if XLA fuses the stacking into it
+                own = list(map(lax.optimization_barrier, own))
             block.record(lane.recurrence, [final[i] for final in finals], own)
 
     def _guard(self, is_busy: Any, tree: Any) -> Any:

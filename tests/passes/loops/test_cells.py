@@ -162,6 +162,39 @@ def test_precision_and_result_type_stay_on_every_matmul():
     assert {dot.outputs[0].dtype for dot in dots} == {np.dtype("float32")}
 
 
+def test_gates_of_which_one_is_weakly_typed():
+    def model(w, xs):
+        weak = jnp.where(w > 0, 0.25, -0.25)
+
+        def step(h, x):
+            h = jnp.where(x > 0, jnp.tanh(lax.dot(h, weak)), jnp.where(lax.dot(h, w) > 0, 1.0, 0.5))
+            return h, h
+
+        return lax.scan(step, jnp.full(xs.shape[1:], 0.5), xs)
+
+    assert check(model, normal(WIDTH, WIDTH), XS).applied
+
+
+def test_a_backward_rule_that_sums_a_weakly_typed_gate():
+    @jax.custom_vjp
+    def layer(biases, ws, xs):
+        return xs
+
+    def backward(ws, gs):
+        def step(state, g):
+            h, totals = state
+            gates = jnp.where(h + g > 0, 1.0, -1.0), jnp.tanh(h + g)
+            totals = [t + lax.reduce_sum(x, (0,)) for t, x in zip(totals, gates, strict=True)]
+            return (gates[0] @ ws[0] + gates[1] @ ws[1], totals), None
+
+        (_, totals), _ = lax.scan(step, (gs[0], [gs[0, 0], gs[0, 1]]), gs, reverse=True)
+        return totals, None, None
+
+    layer.defvjp(lambda biases, ws, xs: (xs, ws), backward)
+    ws = [normal(WIDTH, WIDTH, seed=seed) for seed in range(2)]
+    assert check(with_gradients(layer, argnums=0), [normal(WIDTH)] * 2, ws, XS).applied
+
+
 def test_counters_and_totals_keep_their_weak_types():
     def model(w, xs):
         def step(carry, x):

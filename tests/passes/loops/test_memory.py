@@ -74,6 +74,7 @@ def test_weight_gradients_are_summed_block_by_block():
     assert any("summed" in d.message and "in blocks" in d.message for d in result.decisions)
 
 
+@pytest.mark.usefixtures("rewrite_tiny_loops")
 def test_inference_makes_no_lasting_copy_of_large_weights():
     def model(w, xs):
         def step(state, x):
@@ -109,13 +110,22 @@ def test_a_cpu_needs_wider_weights_for_a_larger_batch(batch, width, is_kept):
 
 
 @pytest.mark.parametrize(
-    ("shape", "is_kept"),
-    [((8, 1, 32), True), ((32, 1, 8), False), ((8, 4, 32), False), ((8, 1, 128), False)],
+    ("shape", "kept_on"),
+    [
+        ((8, 1, 32), ("cpu", "gpu")),
+        ((8, 2, 32), ("cpu",)),
+        ((16, 1, 8), ("cpu",)),
+        ((8, 1, 128), ("gpu",)),
+        ((8, 1, 1024), ()),
+        ((32, 1, 8), ()),
+        ((8, 4, 32), ()),
+    ],
 )
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
-def test_a_loop_that_is_next_to_no_work_is_kept(platform, shape, is_kept):
+def test_a_loop_that_is_next_to_no_work_is_kept(platform, shape, kept_on):
     args = lstm_weights(shape[-1]), normal(*shape)
-    assert rewrite(with_gradients(lstm), *args, platform=platform).applied != is_kept
+    result = rewrite(with_gradients(lstm), *args, platform=platform)
+    assert result.applied == (platform not in kept_on)
 
 
 def mlp_loss(w, x):
@@ -135,6 +145,9 @@ def mapped(w, xs):
     return lax.map(lambda x: mlp_loss(w, x), xs)
 
 
+MAPPED_GRADIENT = with_gradients(mapped)
+
+
 def stacked_layers(w, xs):
     def layer(h, weights):
         return h + jnp.tanh(h @ w["x"])[:, :32] @ weights, None
@@ -150,7 +163,7 @@ def checkpointed_cell(w, xs):
     ("fun", "reason"),
     [
         (gradient_accumulation, "bound memory"),
-        (with_gradients(mapped), "bound memory"),
+        (MAPPED_GRADIENT, "bound memory"),
         (with_gradients(stacked_layers), "weights of its own"),
         (with_gradients(checkpointed_cell), "jax.checkpoint"),
     ],
@@ -158,7 +171,9 @@ def checkpointed_cell(w, xs):
 )
 def test_scans_that_bound_memory_are_not_harmed(fun, reason):
     result = check(fun, W, XS)
-    assert not result.applied
+    stacks_its_weights = fun is MAPPED_GRADIENT and jax.__version_info__ >= (0, 12, 2)
+    assert result.applied == stacks_its_weights
+    assert all("no step changes" in d.message for d in result.decisions if d.applied)
     assert result.said(reason)
     assert temp_bytes(jax.jit(result.fun), W, XS) <= 1.1 * temp_bytes(jax.jit(fun), W, XS)
 

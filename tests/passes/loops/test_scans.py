@@ -53,7 +53,7 @@ def test_too_few_steps_to_gain_anything(length):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_prime_length_is_unrolled_too(reverse):
     model = functools.partial(simple, reverse=reverse)
-    assert check(with_gradients(model), W, normal(17, BATCH, WIDTH)).said("unrolled 16 times")
+    assert check(with_gradients(model), W, normal(17, BATCH, WIDTH)).said("unrolled 4 times")
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -78,9 +78,30 @@ def copies_of_the_step(scan):
 )
 def test_unroll_is_ours_to_choose_only_if_the_user_did_not(platform, chosen, expected):
     model = with_gradients(functools.partial(lstm, unroll=chosen))
-    result = rewrite(model, W, normal(16, BATCH, WIDTH), platform=platform)
+    result = rewrite(model, W, normal(256, BATCH, WIDTH), platform=platform)
     outermost = [ir.Scan.of(node) for node in result.graph.nodes if node.op == "scan"]
     assert list(map(copies_of_the_step, outermost)) == [expected] * 2
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(4, 4), (8, 2), (32, 4), (64, 8)])
+def test_a_short_loop_gets_few_copies_of_its_step(steps, expected):
+    result = rewrite(with_gradients(lstm), W, normal(steps, BATCH, WIDTH))
+    assert [scan.unroll for scan in result.loops] == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("around", "expected"),
+    [
+        (lambda fun, chunks: lax.map(fun, chunks), 8),
+        (lambda fun, chunks: lax.cond(chunks.sum() > 0, fun, fun, chunks[0]), 2),
+    ],
+)
+def test_a_short_loop_that_runs_many_times_a_call_is_unrolled_in_full(around, expected):
+    def model(w, chunks):
+        return around(functools.partial(with_gradients(lstm), w), chunks)
+
+    result = rewrite(model, W, normal(3, 8, BATCH, WIDTH))
+    assert {scan.unroll for scan in result.loops} == {expected}
 
 
 def test_a_fully_unrolled_scan():

@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 from jax.experimental import io_callback
 
+from jaxopt_fuse import _ir as ir
 from tests.helpers import assert_trees_match
 from tests.passes.loops.checks import (
     BATCH,
@@ -32,8 +33,8 @@ LONG = 48
 @pytest.fixture(autouse=True)
 def short_blocks(monkeypatch):
     """A block is unrolled, so at their real size these tests would mostly wait for the compiler."""
-    monkeypatch.setattr("jaxopt_fuse._passes.loops.costs._MOST_UNROLLED_BY_INDEX", 2)
-    monkeypatch.setattr("jaxopt_fuse._passes.loops.costs._MOST_UNROLLED", 2)
+    monkeypatch.setattr("jaxopt_fuse._passes.loops.schedules._MOST_UNROLLED_BY_INDEX", 2)
+    monkeypatch.setattr("jaxopt_fuse._passes.loops.schedules._MOST_UNROLLED", 2)
     monkeypatch.setattr("jaxopt_fuse._passes.loops.timing._KERNELS_PER_BLOCK", 0)
 
 
@@ -168,6 +169,33 @@ def test_flax_classifier(cell):
     x = normal(BATCH, LONG, 5)
     params = filled(jax.eval_shape(model.init, jax.random.key(0), x))
     assert sharing(check(with_gradients(model.apply, argnums=0), params, x)) == 4
+
+
+@pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell])
+def test_a_matrix_for_each_gate_costs_a_wave_no_more_matmuls(cell):
+    """Each layer's backward block has one for its input, and one for each set of weights."""
+    model = nn.Sequential([nn.RNN(cell(WIDTH), time_major=True) for _ in range(2)])
+    params = filled(jax.eval_shape(model.init, jax.random.key(0), sequence()))
+    result = check(with_gradients(model.apply), params, sequence())
+    *_, backward = (ir.Scan.of(node) for node in result.graph.nodes if node.op == "scan")
+    assert sum(node.op == "dot_general" for node in backward.body.nodes) == 2 * 3
+
+
+def test_gates_that_read_different_inputs_keep_their_own_gradients():
+    def cell(w, h, x):
+        update = jax.nn.sigmoid(x @ w["xu"] + h @ w["hu"] + w["b"])
+        h = (1 - update) * h + update * jnp.tanh(jnp.sin(x) @ w["xn"] + h @ w["hn"] + w["gain"])
+        return h, h
+
+    def model(ws, x):
+        for w in ws:
+            x = lax.scan(functools.partial(cell, w), jnp.zeros_like(x[0]), x)[1]
+        return x
+
+    shapes = dict.fromkeys(("xu", "hu", "xn", "hn"), (WIDTH, WIDTH))
+    shapes |= {"b": (WIDTH,), "gain": (BATCH, 1)}
+    layer = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
+    assert sharing(check(with_gradients(model), filled([layer, layer]), sequence())) == 4
 
 
 def test_flax_bidirectional_with_lengths():

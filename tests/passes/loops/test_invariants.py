@@ -1,0 +1,87 @@
+"""What no step changes is stored once, whether JAX or the model stacks it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxopt_fuse import _ir as ir
+from tests.passes.loops.checks import BATCH, WIDTH, check, normal, with_gradients
+
+W = normal(WIDTH, WIDTH, scale=0.3)
+XS = normal(5, BATCH, WIDTH)
+
+
+def stacks_of_weights(result):
+    scans = [node for node in ir.walk(result.graph) if node.op == "scan"]
+    values = [value for node in scans for value in (*node.inputs, *node.outputs)]
+    return [value for value in values if value.ndim > 2 and value.shape[-2:] == W.shape]
+
+
+def derived(w, xs):
+    def step(h, x):
+        h = jnp.tanh(x + h @ (w * jnp.cos(w)))
+        return h, h
+
+    return lax.scan(step, xs[0], xs)[1]
+
+
+def derived_in_chunks(w, xs):
+    return lax.map(lambda chunk: derived(w, chunk), jnp.stack([xs, -xs]))
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("model", [derived, derived_in_chunks, jax.checkpoint(derived)])
+def test_weights_that_a_step_derives_are_not_stacked(model, platform):
+    result = check(with_gradients(model), W, XS, platform=platform)
+    assert not stacks_of_weights(result)
+    assert set(result.matmuls) == {1}
+
+
+def beside_a_gradient(fun):
+    return lambda w, xs: (fun(w, xs), with_gradients(derived)(w, xs))
+
+
+def stack(w, xs):
+    return lax.scan(lambda h, x: (h + x, (jnp.sin(w), h)), xs[0], xs)[1]
+
+
+def read(ws, hs):
+    return lax.scan(lambda h, x: (jnp.tanh(h @ x[0] + x[1]), None), hs[0], (ws, hs), reverse=True)
+
+
+def handed_on(w, xs):
+    return read(*stack(w, xs))
+
+
+def handed_on_in_chunks(w, xs):
+    stacks = lax.map(lambda chunk: stack(w, chunk), jnp.stack([xs, -xs]))
+    return lax.map(lambda chunk: read(*chunk), stacks)
+
+
+@pytest.mark.parametrize("fun", [handed_on, handed_on_in_chunks])
+def test_a_stack_of_one_value_becomes_a_constant_of_its_reader(fun):
+    result = check(beside_a_gradient(fun), W, XS)
+    assert not stacks_of_weights(result)
+    assert result.said("no step changes")
+
+
+@pytest.mark.parametrize("length", [0, 1, 3])
+def test_returned_stacks_keep_their_values_and_types(length):
+    def fun(w, xs):
+        key = jax.random.key(1)
+
+        def step(count, _):
+            return count + 1, (w, w > 0, 2.0, np.arange(3), jax.random.fold_in(key, 2), count)
+
+        return lax.scan(step, 0, length=length)
+
+    check(beside_a_gradient(fun), W, XS)
+
+
+def test_a_value_that_reads_the_carry_stays_stacked():
+    def fun(w, xs):
+        return read(lax.scan(lambda scale, _: (scale / 2, scale * w), 1.0, xs)[1], xs)
+
+    assert stacks_of_weights(check(beside_a_gradient(fun), W, XS))
