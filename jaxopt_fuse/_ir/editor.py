@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from jax.sharding import PartitionSpec
+
 from jaxopt_fuse._ir.builder import Builder
 from jaxopt_fuse._ir.graph import Graph, Node, Origin, Value
 from jaxopt_fuse._ir.trace import trace
@@ -86,13 +88,15 @@ class Editor:
 def _type(value: Value) -> tuple[Any, ...]:
     """The parts of a type that readers can see. An unsharded value may or may not name a mesh."""
     aval = value.aval
-    spec = getattr(getattr(aval, "sharding", None), "spec", ())
+    spec = getattr(getattr(aval, "sharding", None), "spec", PartitionSpec())
     return (
         value.shape,
         value.dtype,
         getattr(aval, "weak_type", False),
         getattr(aval, "manual_axis_type", None),
-        {axis: name for axis, name in enumerate(spec) if name is not None},
+        {axis: name for axis, name in enumerate(spec.partitions) if name is not None},
+        spec.reduced,
+        spec.unreduced,
     )
 
 

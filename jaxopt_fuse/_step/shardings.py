@@ -94,7 +94,13 @@ def _for_bucket(each: Sequence[Any], members: Sequence[int], layout: Layout, nam
         if sharding is None:
             continue
         is_spec = isinstance(sharding, jax.P)
-        if any(sharding) if is_spec else not sharding.is_fully_replicated:
+        spec = sharding if is_spec else getattr(sharding, "spec", jax.P())
+        if spec.reduced or spec.unreduced:
+            raise ValueError(
+                f"{name}{keystr(layout.paths[member])} makes a packed leaf reduced or unreduced, "
+                "which its bucket can't be. Pass that leaf outside the packed tree."
+            )
+        if any(spec) if is_spec else not sharding.is_fully_replicated:
             raise ValueError(
                 f"{name}{keystr(layout.paths[member])} partitions a leaf that is packed, and only "
                 "replicated leaves can be. Place the tree with jax.device_put before "

@@ -151,6 +151,15 @@ class TestShardingOptions:
         outer = jax.jit(lambda w: jitted(2, {"act": jnp.negative, "w": w})["y"])
         assert_same_outcome(outer(np.ones(4, np.float32)), result["y"])
 
+    def test_a_reduced_packed_leaf_is_an_error(self):
+        tree = jf.pack({"a": np.ones(4, np.float32), "b": np.ones(4, np.float32)})
+        specs = {"a": None, "b": jax.P(reduced={"x"})}
+        with (
+            jax.set_mesh(jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Explicit,))),
+            pytest.raises(ValueError, match=r"out_shardings\['b'\] makes a packed leaf reduced"),
+        ):
+            jf.jit(lambda tree: tree, out_shardings=specs)(tree)
+
     def test_partitioning_a_packed_leaf_is_an_error(self):
         split = jax.NamedSharding(make_mesh(), jax.P("x"))
         tree = jf.pack({"a": np.ones(4, np.float32), "b": np.ones(4, np.float32)})

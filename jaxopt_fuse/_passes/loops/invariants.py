@@ -14,14 +14,14 @@ from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir import versions
 from jaxopt_fuse._passes.loops.cut import frontier
 from jaxopt_fuse._passes.loops.execute import conform
-from jaxopt_fuse._passes.loops.kinds import Kind, kind
+from jaxopt_fuse._passes.loops.kinds import Kind, is_float, kind
 from jaxopt_fuse._passes.loops.loop import Loop, holds_scan, nbytes
 from jaxopt_fuse._passes.record import Context
 
 
 def unstack(graph: ir.Graph, context: Context) -> ir.Graph:
     """`graph`, with one copy of each such residual. Without a gradient it has none."""
-    if not any(versions.is_transposed(node.origin.source) for node in ir.walk(graph)):
+    if not any(map(_is_backward, ir.walk(graph))):
         return graph
     lean = _unstack_results(graph, context)
     return graph if lean is graph else _unstack_operands(lean, context)
@@ -50,13 +50,24 @@ def _unstack_results(graph: ir.Graph, context: Context) -> ir.Graph:
     return editor.finish()
 
 
-def _unstack_operands(graph: ir.Graph, context: Context) -> ir.Graph:
+def _unstack_operands(graph: ir.Graph, context: Context, in_backward: bool = False) -> ir.Graph:
     """Give scans their repeated xs as constants, from the outermost scan inwards."""
     editor = ir.Editor(graph)
     for loop in _loops(graph, context):
-        if any(map(_is_repetition, loop.xs)):
+        repeated = list(filter(_is_repetition, loop.xs))
+        # A gradient that is yet to be taken would sum a constant's shares in its own precision.
+        is_narrow = any(is_float(x) and x.dtype.itemsize < 4 for x in repeated)
+        if repeated and (in_backward or loop.is_backward or not is_narrow):
             _rerun(editor, _with_constants(loop, graph))
-    return ir.rewrite_bodies(editor.finish(), functools.partial(_unstack_operands, context=context))
+    graph = editor.finish()
+    backward = {body for node in filter(_is_backward, graph.nodes) for body in ir.bodies(node)}
+    return ir.rewrite_bodies(
+        graph, lambda body: _unstack_operands(body, context, in_backward or body in backward)
+    )
+
+
+def _is_backward(node: ir.Node) -> bool:
+    return versions.is_transposed(node.origin.source)
 
 
 def _loops(graph: ir.Graph, context: Context) -> list[Loop]:
@@ -66,8 +77,11 @@ def _loops(graph: ir.Graph, context: Context) -> list[Loop]:
 
 
 def _can_leave(value: ir.Value, loop: Loop) -> bool:
-    return value not in loop.varying and all(
-        kind(node) is not Kind.PINNED for node in ir.ancestors([value])
+    mesh = value.aval.sharding.mesh  # `auto_axes` leaves residuals on a mesh of its own
+    return (
+        value not in loop.varying
+        and (mesh.empty or any(mesh == x.aval.sharding.mesh for x in loop.body.inputs))
+        and all(kind(node) is not Kind.PINNED for node in ir.ancestors([value]))
     )
 
 
@@ -80,10 +94,11 @@ def _is_repetition(value: ir.Value) -> bool:
     if value.node is None or value.op != "broadcast_in_dim" or not value.shape:
         return False
     source = value.node.inputs[0]
+    spec = value.aval.sharding.spec
     return (
         tuple(value.node.params["broadcast_dimensions"]) == tuple(range(1, value.ndim))
         and value.shape[1:] == source.shape
-        and value.aval.sharding.spec[1:] == source.aval.sharding.spec[:]
+        and spec.update(partitions=spec.partitions[1:]) == source.aval.sharding.spec
     )
 
 

@@ -100,8 +100,8 @@ def _is_split(dense: _Dense) -> bool:
     """Whether slicing or joining along the features would move data between devices."""
     return (
         ir.is_partitioned(dense.weight)
-        or dense.input.aval.sharding.spec[dense.input_axis] is not None
-        or dense.output.aval.sharding.spec[dense.output_axis] is not None
+        or dense.input.aval.sharding.spec.partitions[dense.input_axis] is not None
+        or dense.output.aval.sharding.spec.partitions[dense.output_axis] is not None
     )
 
 

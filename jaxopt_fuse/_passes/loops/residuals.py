@@ -86,7 +86,7 @@ def join(forward: Loop, backward: Loop) -> tuple[Loop, Loop]:
 
 
 def _can_join(value: ir.Value) -> bool:
-    return is_float(value) and value.ndim > 0 and value.aval.sharding.spec[-1] is None
+    return is_float(value) and value.ndim > 0 and value.aval.sharding.spec.partitions[-1] is None
 
 
 def _join(forward: Loop, backward: Loop, residuals: list[ir.Value]) -> tuple[Loop, Loop]:

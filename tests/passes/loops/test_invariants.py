@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from jaxopt_fuse import _ir as ir
-from tests.passes.loops.checks import BATCH, WIDTH, check, normal, with_gradients
+from tests.passes.loops.checks import BATCH, WIDTH, check, normal, rewrite, with_gradients
 
 W = normal(WIDTH, WIDTH, scale=0.3)
 XS = normal(5, BATCH, WIDTH)
@@ -37,6 +37,12 @@ def test_weights_that_a_step_derives_are_not_stacked(model, platform):
     result = check(with_gradients(model), W, XS, platform=platform)
     assert not stacks_of_weights(result)
     assert set(result.matmuls) == {1}
+
+
+@pytest.mark.parametrize("model", [derived, derived_in_chunks, jax.checkpoint(derived)])
+def test_nor_are_half_precision_ones(model):
+    w, xs = (array.astype(jnp.bfloat16) for array in (W, XS))
+    assert not stacks_of_weights(rewrite(with_gradients(model), w, xs))
 
 
 def beside_a_gradient(fun):

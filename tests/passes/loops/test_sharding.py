@@ -93,6 +93,31 @@ def test_explicitly_partitioned_weights_are_not_joined():
     assert result.matmuls == [2, 2]
 
 
+def small_rnn(weights, xs):
+    return lax.scan(lambda h, x: (jnp.tanh(x + h @ weights()), None), xs[0], xs)[0].sum()
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_reduced_weights(platform):
+    def model(w, xs):
+        square = jax.reshard(w["h"][:, :WIDTH], P(reduced={"d"}))
+        return small_rnn(lambda: square, xs)
+
+    mesh = make_mesh(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        assert compare(jax.grad(model), *place(mesh, "data"), platform=platform)[0].applied
+
+
+def test_weights_derived_under_auto_axes():
+    def model(w, xs):
+        derive = jax.sharding.auto_axes(jnp.sin, out_sharding=P())
+        return small_rnn(lambda: derive(w["h"][:, :WIDTH]), xs)
+
+    mesh = make_mesh(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        assert compare(jax.grad(model), *place(mesh, "data"))[0].applied
+
+
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_a_loop_inside_shard_map(check_vma):
     mesh = make_mesh(AxisType.Auto)
