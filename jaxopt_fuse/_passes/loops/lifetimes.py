@@ -27,19 +27,26 @@ def with_short_lifetimes(
 
 def _keep_apart(graph: ir.Graph) -> ir.Graph:
     """XLA joins matmuls that share an operand, even if that copies more than it saves."""
-    sharers = collections.Counter(
-        value for node in graph.nodes if node.op == "dot_general" for value in node.inputs
-    )
+    products = {node: _factors(node) for node in graph.nodes}
+    sharers = collections.Counter(value for factors in products.values() for value in factors)
     editor = ir.Editor(graph)
-    for number, node in enumerate(graph.nodes, 1):
-        if node.op == "dot_general" and any(sharers[value] > 1 for value in node.inputs):
-            *activations, weight = sorted(value.size for value in (*node.inputs, *node.outputs))
+    for number, (node, factors) in enumerate(products.items(), 1):
+        if any(sharers[value] > 1 for value in factors):
+            *activations, weight = sorted(value.size for value in (*factors, *node.outputs))
             if weight > sum(activations):
                 hide = functools.partial(_hide, tag=number)
-                fenced = [editor.call(hide, operand)[0] for operand in node.inputs]
-                alone = ir.subgraph(graph, node.inputs, node.outputs)
+                fenced = [editor.call(hide, factor)[0] for factor in factors]
+                alone = ir.subgraph(graph, factors, node.outputs)
                 editor.replace(node.outputs, editor.inline(alone, *fenced))
     return editor.finish()
+
+
+def _factors(node: ir.Node) -> Sequence[ir.Value]:
+    """The operands of a matmul, which may have a version for each platform."""
+    if node.op == "cond" and node.inputs[0].op == "platform_index":
+        branches = (inner for body in ir.bodies(node) for inner in body.nodes)
+        return node.inputs[1:] if any(inner.op == "dot_general" for inner in branches) else ()
+    return node.inputs if node.op == "dot_general" else ()
 
 
 def _hide(array: Any, tag: int) -> Any:
