@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._passes.loops import carries, costs, gates, matmuls, notes, residuals, schedules
+from jaxopt_fuse._passes.loops.casts import narrows_weights, with_derivative_of
 from jaxopt_fuse._passes.loops.costs import Surroundings
 from jaxopt_fuse._passes.loops.execute import execute
 from jaxopt_fuse._passes.loops.invariants import unstack
@@ -57,7 +58,9 @@ def _rewrite(graph: ir.Graph, context: Context, around: Surroundings) -> ir.Grap
     ]
     networks = [loop for loop in scans if _is_network(loop, graph, context, around)]
     changes = [_packed(loop, context, around) for loop in scans if loop not in networks]
-    plans = [_plan(loop, context, around) for loop in _shrink_residuals(networks, graph, context)]
+    networks = _shrink_residuals(networks, graph, context)
+    around = around.with_gradient(graph, networks)
+    plans = [_plan(loop, context, around) for loop in networks]
     while plans:
         change = _together(plans, graph, context, around)
         change = change or _alone(plans[0].loop, plans[0].alone, graph, context, around)
@@ -144,10 +147,7 @@ def _plan(loop: Loop, context: Context, around: Surroundings) -> _Planned:
 def _alone(
     loop: Loop, plan: Plan, graph: ir.Graph, context: Context, around: Surroundings
 ) -> _Change | None:
-    spare = around.spare_for(loop) - (0 if around.has_backward_loop else nbytes(plan.hoisted))
-    schedule = schedules.schedule_loop(
-        plan, graph, spare, context.platform, repeated=around.repeated
-    )
+    schedule = schedules.schedule_loop(plan, graph, around, context.platform)
     if schedule is None:
         context.declined(
             loop.node,
@@ -157,7 +157,13 @@ def _alone(
         return _Change([loop], loop.as_scan().emit, loop.operands) if loop.freed else None
     context.applied(loop.node, notes.alone(loop, plan, schedule))
     change = _Change([loop], functools.partial(execute, plan, schedule), loop.operands)
-    return _fenced(change) if context.platform == "gpu" and loop.is_on_one_device else change
+    if context.platform == "gpu" and loop.is_on_one_device:
+        change = _fenced(change)
+    if narrows_weights(loop) and not loop.is_differentiated:
+        return change._replace(
+            function=functools.partial(with_derivative_of, loop, change.function)
+        )
+    return change
 
 
 def _together(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir import versions
@@ -12,7 +13,8 @@ from jaxopt_fuse._passes.loops.kinds import is_float, is_movable
 from jaxopt_fuse._passes.loops.loop import Loop, nbytes
 from jaxopt_fuse._passes.record import Context
 
-_SPARE_SHARE = 0.08  # of memory that is in use anyway; the promise is a tenth
+_PROMISED_SHARE = 0.1  # of memory that is in use anyway
+_SPARE_SHARE = 0.08  # the part of that which stacked arrays may take
 _NEGLIGIBLE_BYTES = 32 << 10
 LARGEST_CELL = 4000  # operations, in one step or in one unrolled turn
 
@@ -43,12 +45,16 @@ class Surroundings:
       has_backward_loop: Whether the program holds the gradient of some loop.
       nested: Whether we are in the body of another operation.
       repeated: Whether one of those is a loop.
+      freed: Bytes of residuals that the loops of this graph no longer store.
+      headroom: Bytes that one of those loops may take beyond that, scratch memory included.
     """
 
     resident: int
     has_backward_loop: bool
     nested: bool = False
     repeated: bool = False
+    freed: int = 0
+    headroom: int = 0
 
     @classmethod
     def of(cls, program: ir.Graph) -> Surroundings:
@@ -58,6 +64,15 @@ class Surroundings:
             max([nbytes(program.inputs), *held]),
             any(versions.is_transposed(node.origin.source) for node in scans),
         )
+
+    def with_gradient(self, graph: ir.Graph, loops: Sequence[Loop]) -> Surroundings:
+        """A backward pass starts with the residuals of all `loops`, so it gains what each freed."""
+        backward = [loop for loop in loops if loop.is_backward]
+        freed = sum(loop.freed for loop in backward)
+        arrays = (value for loop in backward for value in (*loop.consts, *loop.xs, *loop.finals))
+        held = freed + nbytes({*graph.inputs, *arrays})
+        headroom = max(int(_PROMISED_SHARE * held), self.spare)
+        return dataclasses.replace(self, freed=freed, headroom=headroom)
 
     @property
     def spare(self) -> int:

@@ -6,8 +6,11 @@ from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._passes.loops.cut import frontier
 from jaxopt_fuse._passes.loops.kinds import Kind, kind
 from jaxopt_fuse._passes.loops.loop import nbytes
+from jaxopt_fuse._passes.loops.partials import partial_bytes
 from jaxopt_fuse._passes.loops.plan import VIEWS, Plan
 from jaxopt_fuse._passes.loops.waves import Wave
+
+_FRESH_SHARE = 0.9  # of partial results; XLA finds the rest in buffers that are idle at the time
 
 
 def peak_bytes(plan: Plan, counted_xs: Collection[ir.Value]) -> int:
@@ -27,6 +30,18 @@ def peak_bytes(plan: Plan, counted_xs: Collection[ir.Value]) -> int:
         nbytes(value for value in born if born[value] <= time <= dies[value])
         for time in range(len(moments))
     )
+
+
+def scratch_bytes(plan: Plan, block: int) -> int:
+    """What a GPU holds besides the stacked arrays to run `block` steps at once, rather than one."""
+    sums = [plan.loop.carry_in[index] for index in plan.sums.terms]
+    total = int(_FRESH_SHARE * partial_bytes(plan, block))
+    if block < plan.loop.length:
+        # A block's share of each sum is in float32, and a narrower sum gets a float32 copy too.
+        return total + sum(8 * v.size if v.dtype.itemsize < 4 else v.nbytes for v in sums)
+    # A step had to write out any product that it then cut up among several sums.
+    largest = max((value.size for value in sums), default=0)
+    return total - max((v.nbytes for v in plan.sums.sources if v.size > largest), default=0)
 
 
 def wave_bytes(wave: Wave) -> int:

@@ -5,14 +5,15 @@ import math
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir.primitives import REDUCTIONS
 from jaxopt_fuse._passes.loops import timing
-from jaxopt_fuse._passes.loops.costs import LARGEST_CELL
+from jaxopt_fuse._passes.loops.costs import LARGEST_CELL, Surroundings
 from jaxopt_fuse._passes.loops.execute import Schedule
 from jaxopt_fuse._passes.loops.loop import Loop, nbytes
-from jaxopt_fuse._passes.loops.memory import peak_bytes, wave_bytes
+from jaxopt_fuse._passes.loops.memory import peak_bytes, scratch_bytes, wave_bytes
 from jaxopt_fuse._passes.loops.plan import Plan
 from jaxopt_fuse._passes.loops.waves import Wave
 
 _SMALLEST_BLOCK = 2
+_NEGLIGIBLE_SCRATCH = 1 << 20  # bytes on a GPU, which are not worth giving up the rewrite for
 
 # One turn of a GPU loop should keep the device busy for longer than the host takes to launch it.
 _TURN_SECONDS = 200e-6
@@ -25,26 +26,47 @@ _ODD_STEPS_PENALTY = 1.1  # they are compiled once more for each lane
 
 
 def schedule_loop(
-    plan: Plan, graph: ir.Graph, spare: int, platform: str, *, repeated: bool
+    plan: Plan, graph: ir.Graph, around: Surroundings, platform: str
 ) -> Schedule | None:
-    """The largest blocks that take at most `spare` more bytes, or None if there are none."""
+    """The largest blocks for which there is memory, or None if there are none."""
     loop, unroll = plan.loop, plan.loop.scan.unroll
     if unroll == 1 and platform == "gpu":
-        unroll = _best_unroll(plan, repeated)
-    ports = zip(loop.step_xs, loop.xs, strict=True)
-    xs = [inner for inner, outer in ports if _is_disposable(outer, loop, graph)]
-    extra = peak_bytes(plan, xs) - nbytes([*xs, *loop.step_ys])
-    block = loop.length
-    if extra * loop.length > spare:
-        fits = min(spare // peak_bytes(plan, loop.step_xs), loop.length // 2)
-        if fits < _SMALLEST_BLOCK:
-            return None
-        block = _divisor_near(loop.length, fits, multiple_of=max(unroll, 1))
+        unroll = _best_unroll(plan, around.repeated)
+    block = _largest_block(plan, graph, around, platform, max(unroll, 1))
+    if block is None:
+        return None
     if loop.scan.unroll == 1:
         unroll = _divisor_near(block, min(unroll, block))
     fenced = platform == "gpu" and unroll != 1
     indexed = fenced and _suits_indexing(loop)
     return Schedule(block, unroll, fenced, indexed, platform == "cpu" and loop.is_on_one_device)
+
+
+def _largest_block(
+    plan: Plan, graph: ir.Graph, around: Surroundings, platform: str, unroll: int
+) -> int | None:
+    loop = plan.loop
+    spare = around.spare_for(loop) - (0 if around.has_backward_loop else nbytes(plan.hoisted))
+    ports = zip(loop.step_xs, loop.xs, strict=True)
+    xs = [inner for inner, outer in ports if _is_disposable(outer, loop, graph)]
+    per_step = peak_bytes(plan, loop.step_xs)
+    block = loop.length
+    stacked = block * (peak_bytes(plan, xs) - nbytes([*xs, *loop.step_ys]))
+    if stacked > spare:
+        most = min(spare // per_step, loop.length // 2)
+        if most < _SMALLEST_BLOCK:
+            return None
+        block = _divisor_near(loop.length, most, multiple_of=unroll)
+        stacked = block * per_step
+    if platform != "gpu" or not loop.freed:
+        return block
+    # If there is no room for scratch memory, a block is one turn: a loop in it would copy its xs.
+    turns = [unroll, *(size for size in range(unroll, 0, -1) if loop.length % size == 0)]
+    sizes = {block: stacked} | {n: n * per_step for n in turns if _SMALLEST_BLOCK <= n < block}
+    added = {n: sizes[n] + scratch_bytes(plan, n) - around.freed for n in sizes}
+    # The largest that fits, or else the leanest.
+    block = min(added, key=lambda n: max(added[n], around.headroom))
+    return block if added[block] <= max(around.headroom, _NEGLIGIBLE_SCRATCH) else None
 
 
 def _suits_indexing(loop: Loop) -> bool:

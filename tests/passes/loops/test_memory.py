@@ -94,6 +94,50 @@ def test_a_step_too_large_to_double_is_left_alone():
     assert result.said("too much memory")
 
 
+def gated(w, xs):
+    """A cell with a matrix for each gate."""
+
+    def step(h, x):
+        read, keep, write = (x @ u + h @ v for u, v in w)
+        h = jax.nn.sigmoid(keep) * h + jax.nn.sigmoid(read) * jnp.tanh(write)
+        return h, h
+
+    return lax.scan(step, jnp.zeros_like(xs[0]), xs)[1]
+
+
+def gated_arguments(steps, batch, width, dtype=np.float32):
+    matrix = lambda seed: normal(width, width, seed=seed, scale=width**-0.5, dtype=dtype)
+    weights = [(matrix(gate), matrix(gate + 3)) for gate in range(3)]
+    return weights, normal(steps, batch, width, dtype=dtype)
+
+
+def test_a_gpu_takes_blocks_if_partial_results_would_not_fit():
+    args = gated_arguments(32, 16, 128)
+    assert check(with_gradients(gated), *args).said("to bound memory")
+    assert not rewrite(with_gradients(gated), *args, platform="cpu").said("memory")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "is_kept"),
+    [
+        ((32, 16, 256, jnp.bfloat16), True),  # blocks need float32 sums of all the weights
+        ((8, 4, 128, jnp.bfloat16), False),  # here too, but the excess is under 1 MiB
+        ((64, 64, 512, jnp.bfloat16), False),  # these matmuls fill the device
+    ],
+)
+def test_a_gpu_keeps_a_loop_that_has_no_room_for_either(sizes, is_kept):
+    result = rewrite(with_gradients(gated), *gated_arguments(*sizes))
+    assert result.said("too much memory") == is_kept
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_gradients_of_large_weights_share_no_operand_for_xla_to_join_them_by(dtype):
+    graph = rewrite(with_gradients(gated), *gated_arguments(4, 2, 64, dtype)).graph
+    products = [node for node in graph.nodes if node.op in ("dot_general", "cond")]
+    operands = [x for n in products if n.outputs[0].shape == (64, 64) for x in n.inputs[-2:]]
+    assert len(set(operands)) == len(operands) == 12
+
+
 def test_a_cpu_keeps_a_loop_whose_batch_outweighs_its_weights():
     xs = normal(8, 256, 32)
     assert rewrite(with_gradients(lstm), W, xs, platform="cpu").said("faster step by step")
