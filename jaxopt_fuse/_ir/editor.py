@@ -9,6 +9,8 @@ from jaxopt_fuse._ir.builder import Builder
 from jaxopt_fuse._ir.graph import Graph, Node, Origin, Value
 from jaxopt_fuse._ir.trace import trace
 
+_UNSHARDED = PartitionSpec()
+
 
 class _Cycle(Exception):
     def __init__(self, edits: list[int]) -> None:
@@ -88,7 +90,7 @@ class Editor:
 def _type(value: Value) -> tuple[Any, ...]:
     """The parts of a type that readers can see. An unsharded value may or may not name a mesh."""
     aval = value.aval
-    spec = getattr(getattr(aval, "sharding", None), "spec", PartitionSpec())
+    spec = getattr(getattr(aval, "sharding", None), "spec", _UNSHARDED)
     return (
         value.shape,
         value.dtype,

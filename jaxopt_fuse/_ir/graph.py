@@ -16,6 +16,8 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.extend.source_info_util import SourceInfo
 
+from jaxopt_fuse._ir.versions import is_transposed
+
 
 class Value:
     """A graph's input (no `node`), a `Constant`, or result number `index` of `node`."""
@@ -108,6 +110,10 @@ class Node:
         self.outputs = tuple([Value(aval, self, index) for index, aval in enumerate(avals)])
         self.origin = origin
         self.effects = effects
+
+    @property
+    def is_backward(self) -> bool:
+        return is_transposed(self.origin.source)
 
     def with_inputs(self, inputs: Iterable[Value], origin: Origin | None = None) -> Node:
         """The same operation on other values of the same types."""

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 
 from jaxopt_fuse import _ir as ir
-from jaxopt_fuse._ir.versions import is_transposed
 from jaxopt_fuse._packing.layout import DEFAULT_MAX_LEAF_SIZE, make_layout
 from jaxopt_fuse._packing.packed import is_packed
 from jaxopt_fuse._report.findings import Donation, Stall, format_bytes
@@ -81,7 +80,7 @@ def _wasted_donation(program: Program, donation: Sequence[Donation]) -> Iterator
 def _memory_budget(program: Program, plan: Plan) -> Iterator[str]:
     if program.step.options.memory_budget is not None:
         return
-    if any(x.op == "scan" and is_transposed(x.origin.source) for x in ir.walk(plan.original)):
+    if any(x.op == "scan" and x.is_backward for x in ir.walk(plan.original)):
         budgeted = Program(with_options(program.jitted, memory_budget="sqrt"), program.call)
         saved = program.peak_bytes - budgeted.peak_bytes
         if saved >= _SMALLEST_SHARE_OF_MEMORY * program.peak_bytes:

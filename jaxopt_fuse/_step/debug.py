@@ -140,7 +140,7 @@ def _site_of(node: ir.Node, outer: Site) -> Site:
         operation=_jax_function_name(node) or node.op,
         source=ir.source_line(node) or outer.source,
         loops=outer.loops,
-        backward=outer.backward or versions.is_transposed(node.origin.source),
+        backward=outer.backward or node.is_backward,
     )
 
 

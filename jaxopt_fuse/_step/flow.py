@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from jaxopt_fuse._ir import Graph, Node, Scan, Value, bodies, body, literal, versions
+from jaxopt_fuse._ir import Graph, Node, Scan, Value, bodies, body, literal
 from jaxopt_fuse._ir.primitives import CALLS, REARRANGING
 from jaxopt_fuse._step.recurrence import is_recurrent
 
@@ -50,7 +50,7 @@ def follow(graph: Graph, given: Mapping[Value, Flow]) -> dict[Value, Flow]:
     """The flows of the values of `graph`, from those `given`. Loops count as one step."""
     flows = dict(given)
     for node in graph.nodes:
-        if not versions.is_transposed(node.origin.source):  # a gradient is never a next value
+        if not node.is_backward:  # a gradient is never a next value
             operands = [flows.get(value, _OPAQUE) for value in node.inputs]
             for value, flow in zip(node.outputs, _apply(node, operands), strict=False):
                 flows.setdefault(value, flow)

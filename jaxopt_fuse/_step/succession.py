@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import jax.numpy as jnp
 
-from jaxopt_fuse._ir import Graph, Node, Value, ancestors, bodies, versions, walk
+from jaxopt_fuse._ir import Graph, Node, Value, ancestors, bodies, walk
 from jaxopt_fuse._ir.primitives import MATMULS
 from jaxopt_fuse._step.capture import Capture
 from jaxopt_fuse._step.flow import OTHER, UNKNOWN, Flow, follow
@@ -40,7 +40,7 @@ class Succession:
 
     def __init__(self, capture: Capture) -> None:
         graph = capture.graph
-        backward = {node for node in graph.nodes if any(map(_is_backward, _with_inner(node)))}
+        backward = {node for node in graph.nodes if any(n.is_backward for n in _with_inner(node))}
         heavy = backward | {
             node for node in graph.nodes if any(n.op in MATMULS for n in _with_inner(node))
         }
@@ -190,10 +190,6 @@ def _with_inner(node: Node) -> Iterator[Node]:
     yield node
     for inner in bodies(node):
         yield from walk(inner)
-
-
-def _is_backward(node: Node) -> bool:
-    return versions.is_transposed(node.origin.source)
 
 
 def _operands_of(nodes: set[Node]) -> set[Value]:

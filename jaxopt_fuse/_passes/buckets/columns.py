@@ -15,7 +15,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_fuse._ir import Editor, Graph, Node, is_partitioned, rounds, versions
+from jaxopt_fuse._ir import Editor, Graph, Node, is_partitioned, rounds
 from jaxopt_fuse._packing.flat import MAX_OPERANDS, cut
 from jaxopt_fuse._passes.record import Context
 
@@ -55,7 +55,7 @@ def _find_batches(graph: Graph) -> list[list[Node]]:
 
 def _count_parts(node: Node) -> int:
     """Into how many equal runs to cut the rows that `node` sums; 0 to leave it alone."""
-    if node.op != "reduce_sum" or not versions.is_transposed(node.origin.source):
+    if node.op != "reduce_sum" or not node.is_backward:
         return 0
     (operand,), (result,) = node.inputs, node.outputs
     axes = sorted(node.params["axes"])

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from jaxopt_fuse._ir import Graph, Node, Scan, Value, walk
 from jaxopt_fuse._ir.primitives import CALLS, PURE
-from jaxopt_fuse._ir.versions import is_transposed, open_jaxpr
+from jaxopt_fuse._ir.versions import open_jaxpr
 from jaxopt_fuse._passes.budget.measure import count_bytes, loop_costs, working_bytes
 from jaxopt_fuse._passes.budget.plan import Costs
 
@@ -46,7 +46,7 @@ class Loop:
 def find_loops(graph: Graph) -> list[Loop]:
     """Return the differentiated scans among the nodes of `graph`."""
     scans = {node: Scan.of(node) for node in graph.nodes if node.op == "scan"}
-    unclaimed = {node: scan for node, scan in scans.items() if is_transposed(node.origin.source)}
+    unclaimed = {node: scan for node, scan in scans.items() if node.is_backward}
     loops = []
     # From the last layer down: a backward scan may also read the outputs of the layer below.
     for forward in reversed([scan for node, scan in scans.items() if node not in unclaimed]):

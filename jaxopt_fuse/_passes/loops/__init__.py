@@ -159,7 +159,7 @@ def _alone(
     change = _Change([loop], functools.partial(execute, plan, schedule), loop.operands)
     if context.platform == "gpu" and loop.is_on_one_device:
         change = _fenced(change)
-    if narrows_weights(loop) and not loop.is_differentiated:
+    if not loop.is_differentiated and narrows_weights(loop):
         return change._replace(
             function=functools.partial(with_derivative_of, loop, change.function)
         )

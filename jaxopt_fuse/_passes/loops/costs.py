@@ -62,7 +62,7 @@ class Surroundings:
         held = [nbytes({*node.inputs, *_stacked_results(node)}) for node in scans]
         return cls(
             max([nbytes(program.inputs), *held]),
-            any(versions.is_transposed(node.origin.source) for node in scans),
+            any(node.is_backward for node in scans),
         )
 
     def with_gradient(self, graph: ir.Graph, loops: Sequence[Loop]) -> Surroundings:

@@ -11,7 +11,6 @@ from typing import Any
 from jax import lax
 
 from jaxopt_fuse import _ir as ir
-from jaxopt_fuse._ir import versions
 from jaxopt_fuse._passes.loops.cut import frontier
 from jaxopt_fuse._passes.loops.execute import conform
 from jaxopt_fuse._passes.loops.kinds import Kind, is_float, kind
@@ -21,7 +20,7 @@ from jaxopt_fuse._passes.record import Context
 
 def unstack(graph: ir.Graph, context: Context) -> ir.Graph:
     """`graph`, with one copy of each such residual. Without a gradient it has none."""
-    if not any(map(_is_backward, ir.walk(graph))):
+    if not any(node.is_backward for node in ir.walk(graph)):
         return graph
     lean = _unstack_results(graph, context)
     return graph if lean is graph else _unstack_operands(lean, context)
@@ -60,14 +59,10 @@ def _unstack_operands(graph: ir.Graph, context: Context, in_backward: bool = Fal
         if repeated and (in_backward or loop.is_backward or not is_narrow):
             _rerun(editor, _with_constants(loop, graph))
     graph = editor.finish()
-    backward = {body for node in filter(_is_backward, graph.nodes) for body in ir.bodies(node)}
+    backward = {body for node in graph.nodes if node.is_backward for body in ir.bodies(node)}
     return ir.rewrite_bodies(
         graph, lambda body: _unstack_operands(body, context, in_backward or body in backward)
     )
-
-
-def _is_backward(node: ir.Node) -> bool:
-    return versions.is_transposed(node.origin.source)
 
 
 def _loops(graph: ir.Graph, context: Context) -> list[Loop]:

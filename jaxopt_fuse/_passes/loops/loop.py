@@ -7,7 +7,6 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from jaxopt_fuse import _ir as ir
-from jaxopt_fuse._ir import versions
 from jaxopt_fuse._ir.primitives import MATMULS, REARRANGING
 from jaxopt_fuse._passes.loops.kinds import Kind, kind
 
@@ -109,7 +108,7 @@ class Loop:
 
     @property
     def is_backward(self) -> bool:
-        return versions.is_transposed(self.node.origin.source)
+        return self.node.is_backward
 
     @property
     def is_differentiated(self) -> bool:
