@@ -37,6 +37,9 @@ class Stopwatch:
 
     def lap(self) -> None:
         """Time one more batch."""
+        # The first call after another contender's finds the caches cold. If the two share an
+        # executable, it also has to point the CUDA graph at its own buffers.
+        self._run(1)
         if self.calls > 1:
             self._lone_calls.append(self._time(1))
         self._batches.append(self._time(self.calls))

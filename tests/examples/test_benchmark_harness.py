@@ -1,3 +1,4 @@
+import functools
 import json
 import math
 import sys
@@ -158,6 +159,21 @@ def test_stopwatch_is_not_misled_by_a_slow_first_call(monkeypatch):
         clock.now += 0.001 * calls if clock.now else 1.0
 
     assert timing.Stopwatch(run, lap_seconds=0.06).calls >= 60
+
+
+@pytest.mark.parametrize("per_call", [0.005, 0.05])
+def test_stopwatch_leaves_out_the_cost_of_taking_over(monkeypatch, per_call):
+    clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now, last=None)
+    monkeypatch.setattr(timing, "time", clock)
+
+    def run(name, calls):
+        clock.now += per_call * calls + (0.01 if clock.last != name else 0)
+        clock.last = name
+
+    stopwatches = [timing.Stopwatch(functools.partial(run, name), 0.03) for name in "ab"]
+    for stopwatch in stopwatches:
+        stopwatch.lap()
+    assert [s.seconds_per_call()[0] for s in stopwatches] == pytest.approx([per_call] * 2)
 
 
 def test_distance_sees_small_leaves_and_other_shapes():
