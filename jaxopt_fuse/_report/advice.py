@@ -10,7 +10,7 @@ from jaxopt_fuse._packing.layout import DEFAULT_MAX_LEAF_SIZE, make_layout
 from jaxopt_fuse._packing.packed import is_packed
 from jaxopt_fuse._report.findings import Donation, Stall, format_bytes
 from jaxopt_fuse._report.program import Program, with_donation, with_options
-from jaxopt_fuse._step.frozen import is_frozen
+from jaxopt_fuse._step.objects.frozen import is_frozen
 from jaxopt_fuse._step.plan import Plan
 
 # Smaller gains are not worth a change to anyone's code.

@@ -15,10 +15,10 @@ from jaxopt_fuse._report.program import Program, with_donation, with_options
 from jaxopt_fuse._report.report import Report
 from jaxopt_fuse._report.stalls import find_stalls, loop_steps
 from jaxopt_fuse._step.api import jit
+from jaxopt_fuse._step.call.signature import Arguments
 from jaxopt_fuse._step.jitted import Jitted
-from jaxopt_fuse._step.objects import freeze
+from jaxopt_fuse._step.objects.calls import freeze
 from jaxopt_fuse._step.plan import Plan
-from jaxopt_fuse._step.signature import Arguments
 
 
 def explain(fun: Callable[..., Any], /, *args: Any, measure: bool = False, **kwargs: Any) -> Report:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxopt_fuse._packing.api import open_tree, snapshot
 from jaxopt_fuse._report.findings import Difference, Measurement
 from jaxopt_fuse._report.program import Program
-from jaxopt_fuse._step.signature import Arguments, Key
+from jaxopt_fuse._step.call.signature import Arguments, Key
 
 _ROUNDS = 5
 _ROUND_SECONDS = 0.05

@@ -10,8 +10,8 @@ import jax
 
 from jaxopt_fuse._report import hlo
 from jaxopt_fuse._report.findings import Costs
+from jaxopt_fuse._step.call.signature import Arguments, Key
 from jaxopt_fuse._step.jitted import Jitted
-from jaxopt_fuse._step.signature import Arguments, Key
 
 
 class Buffer(NamedTuple):

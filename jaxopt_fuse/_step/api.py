@@ -7,14 +7,14 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 import jax
 
 from jaxopt_fuse._passes.pipeline import DEFAULT_PASSES
+from jaxopt_fuse._step.call.signature import Arguments
+from jaxopt_fuse._step.call.static import show_statics, static
 from jaxopt_fuse._step.capture import mimic
 from jaxopt_fuse._step.jitted import Jitted
 from jaxopt_fuse._step.mutation import LostChange
-from jaxopt_fuse._step.objects import call_with_objects, holds_objects, purify
+from jaxopt_fuse._step.objects.calls import call_with_objects, holds_objects, purify
 from jaxopt_fuse._step.options import Options, require_callable
 from jaxopt_fuse._step.plan import make_plan
-from jaxopt_fuse._step.signature import Arguments
-from jaxopt_fuse._step.static import show_statics, static
 from jaxopt_fuse._step.step import Step
 
 P = ParamSpec("P")

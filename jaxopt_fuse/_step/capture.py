@@ -12,9 +12,9 @@ from jaxopt_fuse._ir import Graph, Value, read
 from jaxopt_fuse._packing.api import open_tree
 from jaxopt_fuse._packing.layout import Layout
 from jaxopt_fuse._packing.packed import is_packed
+from jaxopt_fuse._step.call.signature import Arguments, Key, Signature
+from jaxopt_fuse._step.call.static import find_statics, is_static, show_statics
 from jaxopt_fuse._step.mutation import require_no_lost_changes
-from jaxopt_fuse._step.signature import Arguments, Key, Signature
-from jaxopt_fuse._step.static import find_statics, is_static, show_statics
 
 
 class Part(NamedTuple):

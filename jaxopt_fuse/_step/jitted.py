@@ -15,12 +15,16 @@ import jax
 
 from jaxopt_fuse._ir import Graph, emit, is_tracing
 from jaxopt_fuse._packing.buffers import require_alive
-from jaxopt_fuse._step.aliasing import is_spread, separate
+from jaxopt_fuse._step.call.cache import Donated, Unchecked, Variants
+from jaxopt_fuse._step.call.signature import Arguments
+from jaxopt_fuse._step.call.stages import Stage
+from jaxopt_fuse._step.call.static import show_statics
 from jaxopt_fuse._step.capture import mimic
-from jaxopt_fuse._step.debug import run_debug
-from jaxopt_fuse._step.eager import run_eagerly
+from jaxopt_fuse._step.debug.eager import run_eagerly
+from jaxopt_fuse._step.debug.interpreter import run_debug
+from jaxopt_fuse._step.donation.aliasing import is_spread, separate
 from jaxopt_fuse._step.mutation import LostChange
-from jaxopt_fuse._step.objects import (
+from jaxopt_fuse._step.objects.calls import (
     call_with_objects,
     copy_objects,
     freeze,
@@ -28,11 +32,7 @@ from jaxopt_fuse._step.objects import (
     purify,
 )
 from jaxopt_fuse._step.options import Options
-from jaxopt_fuse._step.signature import Arguments
-from jaxopt_fuse._step.stages import Stage
-from jaxopt_fuse._step.static import show_statics
 from jaxopt_fuse._step.step import Step
-from jaxopt_fuse._step.variants import Donated, Unchecked, Variants
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxopt_fuse._step.static import is_static
+from jaxopt_fuse._step.call.static import is_static
 
 
 class LostChange(ValueError):

@@ -10,12 +10,12 @@ from jax.tree_util import PyTreeDef
 from jaxopt_fuse._ir import Editor, Graph, Value, emit
 from jaxopt_fuse._passes.pipeline import optimize
 from jaxopt_fuse._passes.record import Context, Decision
+from jaxopt_fuse._step.call.signature import Arguments, Key, Signature
+from jaxopt_fuse._step.call.static import static
 from jaxopt_fuse._step.capture import Capture, capture
-from jaxopt_fuse._step.donation import Donation, decide
+from jaxopt_fuse._step.donation.rule import Donation, decide
+from jaxopt_fuse._step.donation.succession import Succession
 from jaxopt_fuse._step.repack import choose_layouts, rebuild
-from jaxopt_fuse._step.signature import Arguments, Key, Signature
-from jaxopt_fuse._step.static import static
-from jaxopt_fuse._step.succession import Succession
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from jax.tree_util import PyTreeDef, default_registry, tree_structure
 from jaxopt_fuse._packing.layout import Layout
 from jaxopt_fuse._packing.packed import pack_leaves
 from jaxopt_fuse._step.capture import Capture, Part
-from jaxopt_fuse._step.succession import Evidence
+from jaxopt_fuse._step.donation.succession import Evidence
 
 
 def choose_layouts(

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxopt_fuse._passes.record import Context
+from jaxopt_fuse._step.call.signature import Arguments, Key, Signature, resolve
+from jaxopt_fuse._step.call.static import hide_statics, is_static, static
 from jaxopt_fuse._step.mutation import guard_static_leaves
 from jaxopt_fuse._step.options import Options
 from jaxopt_fuse._step.plan import Plan, make_plan
-from jaxopt_fuse._step.signature import Arguments, Key, Signature, resolve
-from jaxopt_fuse._step.static import hide_statics, is_static, static
 
 
 class Step:

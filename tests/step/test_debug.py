@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxopt_fuse as jf
-from jaxopt_fuse._step.debug import run_debug
+from jaxopt_fuse._step.debug.interpreter import run_debug
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 X = np.array([3.0, 2.0, -1.0, 4.0], np.float32)

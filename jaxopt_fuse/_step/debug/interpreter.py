@@ -12,7 +12,7 @@ import numpy as np
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir import versions
 from jaxopt_fuse._ir.primitives import CALLS
-from jaxopt_fuse._step.debug_origins import (
+from jaxopt_fuse._step.debug.origins import (
     Origin,
     Site,
     Tracked,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from jaxopt_fuse._ir import Graph, Node, Scan, Value, bodies, body, literal
 from jaxopt_fuse._ir.primitives import CALLS, REARRANGING
-from jaxopt_fuse._step.recurrence import is_recurrent
+from jaxopt_fuse._step.donation.recurrence import is_recurrent
 
 OTHER = -1  # stands for whatever is not linear in an argument
 

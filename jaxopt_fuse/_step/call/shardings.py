@@ -9,8 +9,8 @@ from jax.tree_util import PyTreeDef, keystr, treedef_is_leaf
 
 from jaxopt_fuse._packing.layout import Layout
 from jaxopt_fuse._packing.packed import assemble, is_packed
-from jaxopt_fuse._step.frozen import Frozen, is_frozen
-from jaxopt_fuse._step.static import is_static
+from jaxopt_fuse._step.call.static import is_static
+from jaxopt_fuse._step.objects.frozen import Frozen, is_frozen
 
 
 class AsArguments:

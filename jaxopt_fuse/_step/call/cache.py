@@ -14,10 +14,10 @@ import jax
 
 from jaxopt_fuse._ir import Constant
 from jaxopt_fuse._packing.buffers import is_concrete
+from jaxopt_fuse._step.call.shardings import Shardings, fit, without_rules
+from jaxopt_fuse._step.call.signature import Arguments, Key
 from jaxopt_fuse._step.capture import mimic
 from jaxopt_fuse._step.plan import Plan
-from jaxopt_fuse._step.shardings import Shardings, fit, without_rules
-from jaxopt_fuse._step.signature import Arguments, Key
 from jaxopt_fuse._step.step import Step
 
 T = TypeVar("T")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxopt_fuse._step.signature import Arguments
+from jaxopt_fuse._step.call.signature import Arguments
 
 Adapter = Callable[[Arguments, Callable[..., Any]], Any]
 

@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterator
 from jax.tree_util import treedef_is_leaf
 
 from jaxopt_fuse._ir import Value
+from jaxopt_fuse._step.call.signature import Key
 from jaxopt_fuse._step.capture import Capture, Part
-from jaxopt_fuse._step.signature import Key
-from jaxopt_fuse._step.succession import Evidence, Succession
+from jaxopt_fuse._step.donation.succession import Evidence, Succession
 
 
 @dataclasses.dataclass(frozen=True)

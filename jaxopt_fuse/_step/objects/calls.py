@@ -14,11 +14,11 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef
 
+from jaxopt_fuse._step.call.shardings import AsArguments, is_none, is_rule
+from jaxopt_fuse._step.call.signature import Arguments, Key
 from jaxopt_fuse._step.capture import mimic
-from jaxopt_fuse._step.frozen import Frozen, Outline, is_frozen
 from jaxopt_fuse._step.mutation import require_no_lost_changes
-from jaxopt_fuse._step.shardings import AsArguments, is_none, is_rule
-from jaxopt_fuse._step.signature import Arguments, Key
+from jaxopt_fuse._step.objects.frozen import Frozen, Outline, is_frozen
 from jaxopt_fuse._step.step import Step
 
 _TAG = "jaxopt_fuse"

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxopt_fuse._ir import Graph, Value
+from jaxopt_fuse._step.call.signature import Arguments
 from jaxopt_fuse._step.capture import (
     Capture,
     Part,
@@ -16,7 +17,6 @@ from jaxopt_fuse._step.capture import (
     open_argument,
 )
 from jaxopt_fuse._step.repack import choose_layouts, rebuild
-from jaxopt_fuse._step.signature import Arguments
 
 
 def run_eagerly(fun: Callable[..., Any], call: Arguments) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxopt_fuse._packing.buffers import copy_leaf, is_concrete
-from jaxopt_fuse._step.signature import Arguments, Key
+from jaxopt_fuse._step.call.signature import Arguments, Key
 
 
 def separate(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxopt_fuse._ir import Graph, Node, Value, ancestors, bodies, walk
 from jaxopt_fuse._ir.primitives import MATMULS
 from jaxopt_fuse._step.capture import Capture
-from jaxopt_fuse._step.flow import OTHER, UNKNOWN, Flow, follow
+from jaxopt_fuse._step.donation.flow import OTHER, UNKNOWN, Flow, follow
 
 _SLOW_DECAY = 0.8  # below this, `a * m + (1 - a) * g` could be an average of `g` just as well
 _ROUNDING = 1e-3

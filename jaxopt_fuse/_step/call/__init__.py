@@ -1,0 +1,1 @@
+"""From a Python call to a compiled program: signatures, static leaves, shardings and the cache."""

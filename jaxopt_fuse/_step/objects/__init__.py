@@ -1,0 +1,1 @@
+"""Arguments and results that are more than pytrees of arrays: flax nnx and equinox objects."""
