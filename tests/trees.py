@@ -56,3 +56,9 @@ def deleted(tree):
     """Whether all of `tree` was donated. Some of it, but not all, is a failure."""
     (answer,) = {leaf.is_deleted() for leaf in jax.tree.leaves(tree)}
     return answer
+
+
+def addresses(tree):
+    """Where the buffers are. Unlike the arrays, these can be kept without anyone noticing."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    return [array.addressable_data(0).unsafe_buffer_pointer() for array in arrays]

@@ -1,6 +1,6 @@
 """Everything that differs between the JAX releases we support, or that JAX has no API for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jax.extend import core
@@ -45,3 +45,11 @@ def is_transposed(source: SourceInfo) -> bool:
         entry.name == "transpose" and type(entry).__name__ == "Transform"
         for entry in source.name_stack.stack
     )
+
+
+def on_read_of_deleted(array: Any, refuse: Callable[[], None]) -> None:
+    """Have JAX call `refuse` where it would say "Array has been deleted" of this one array.
+
+    A release that renames the method goes back to its own message.
+    """
+    vars(array)["_check_if_deleted"] = refuse

@@ -12,8 +12,8 @@ from jaxopt_fuse._packing.packed import (
     Packed,
     copied_leaves,
     is_packed,
+    open_tree,
     pack_leaves,
-    plain_leaves,
 )
 from jaxopt_fuse._packing.serialization import register_with_flax
 
@@ -88,15 +88,6 @@ def snapshot(tree: Tree) -> Tree:
 
 def holds_packed(tree: Any) -> bool:
     return any(map(is_packed, jax.tree.leaves(tree, is_leaf=is_packed)))
-
-
-def open_tree(tree: Any) -> Any:
-    """`unpack` without copies, for use while tracing."""
-
-    def open_node(node: Any) -> Any:
-        return node._layout.treedef.unflatten(plain_leaves(node)) if is_packed(node) else node
-
-    return jax.tree.map(open_node, tree, is_leaf=is_packed)
 
 
 def pack_tree(plain: Any, max_leaf_size: int = DEFAULT_MAX_LEAF_SIZE) -> Packed:

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxopt_fuse._ir.versions import on_read_of_deleted
+
 
 def is_concrete(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
@@ -19,19 +21,54 @@ def copy_leaf(leaf: Any) -> Any:
     if not is_concrete(leaf):
         return leaf
     with jax.core.eval_context():
-        return leaf.copy()
+        return in_memory_of(leaf, leaf.copy())
+
+
+def in_memory_of(source: Any, result: Any) -> Any:
+    """`result`, computed from `source`, in the same kind of memory.
+
+    An array that `out_shardings` put on the host has the type of one on the device, and so has
+    whatever is computed from it.
+    """
+    return in_memory(source.sharding.memory_kind, result) if is_concrete(source) else result
+
+
+def in_memory(kind: str, array: Any) -> Any:
+    """`array` in this kind of memory. Unlike `jax.device_put`, this keeps its type."""
+    if not is_concrete(array) or array.sharding.memory_kind == kind:
+        return array
+    with jax.core.eval_context():
+        return jax.jit(_same, out_shardings=array.sharding.with_memory_kind(kind))(array)
+
+
+def _same(array: Any) -> Any:
+    return array
 
 
 def require_alive(tree: Any, name: str) -> None:
     """Raise if `tree`, which the user knows as `name`, holds a deleted array."""
     for path, leaf in _arrays_with_paths(tree):
         if is_concrete(leaf) and leaf.is_deleted():
-            raise RuntimeError(
-                f"{name}{jax.tree_util.keystr(path)} has been deleted, most likely because an "
-                "earlier call donated its buffer to a result. Use the state that the call "
-                "returned. To keep the old one too, take jaxopt_fuse.snapshot(state) before the "
-                "call, or turn donation off with jaxopt_fuse.jit(..., donate_argnums=())."
-            ) from None
+            raise _deleted(name + jax.tree_util.keystr(path)) from None
+
+
+def explain_deletion(leaf: Any) -> None:
+    """If `leaf` has been deleted, have JAX name the fix to whoever reads it."""
+    if is_concrete(leaf) and leaf.is_deleted():
+        on_read_of_deleted(leaf, _refuse_read)
+
+
+def _refuse_read() -> None:
+    raise _deleted("Array")
+
+
+def _deleted(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name} has been deleted, most likely because an earlier call donated its buffer to a "
+        "result. Use the state that the call returned. To keep the old one too, take "
+        "jf.snapshot(state) before the call, or turn donation off with "
+        "jf.jit(..., donate_argnums=())."
+    )
 
 
 def _arrays_with_paths(tree: Any) -> Iterator[tuple[Any, Any]]:

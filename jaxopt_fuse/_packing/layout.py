@@ -58,6 +58,11 @@ class Layout:
         return tuple(index for index in range(len(self.shapes)) if index not in packed)
 
     @functools.cached_property
+    def firsts(self) -> tuple[int, ...]:
+        """For each bucket and then each loose leaf, the position of the first leaf it holds."""
+        return *(min(bucket.members) for bucket in self.buckets), *self.loose
+
+    @functools.cached_property
     def paths(self) -> tuple[Any, ...]:
         skeleton = self.treedef.unflatten(range(len(self.shapes)))
         return tuple(path for path, _ in jax.tree.leaves_with_path(skeleton))
@@ -101,6 +106,22 @@ class Layout:
                 ):
                     return member
         return None
+
+    def refit(self, leaves: Sequence[Any]) -> Layout | None:
+        """The layout nearest to this one that holds `leaves`, if they have kept their shapes.
+
+        A bucket follows its members into another dtype, and is split if they no longer agree.
+        """
+        buckets: list[Bucket] = []
+        for bucket in self.buckets:
+            groups: dict[tuple[Any, Any], list[int]] = {}
+            for member in bucket.members:
+                if not _has_packable_dtype(leaf := leaves[member]):
+                    return None
+                groups.setdefault((leaf.dtype, jax.typeof(leaf).memory_space), []).append(member)
+            buckets += (Bucket(key[0], tuple(x)) for key, x in groups.items() if len(x) > 1)
+        layout = _intern(self.treedef, self.shapes, tuple(buckets))
+        return layout if layout.misfit(leaves) is None else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _intern, (self.treedef, self.shapes, self.buckets)
@@ -158,15 +179,21 @@ def fill_buckets(members: Iterable[int], shapes: Sequence[Shape]) -> Iterator[tu
 
 def _can_pack(leaf: Any, max_leaf_size: int) -> bool:
     """Whether `leaf` would come out of a bucket just as it went in."""
+    return (
+        _has_packable_dtype(leaf)
+        and all(isinstance(length, int) for length in leaf.shape)
+        and 0 < leaf.size <= max_leaf_size
+        and not jax.typeof(leaf).weak_type
+    )
+
+
+def _has_packable_dtype(leaf: Any) -> bool:
     if not isinstance(leaf, jax.Array | np.ndarray) or not isinstance(leaf.dtype, np.dtype):
         return False
     return (
-        all(isinstance(length, int) for length in leaf.shape)
-        and 0 < leaf.size <= max_leaf_size
-        and (jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool)
+        (jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool)
         and jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
         and jax.dtypes.itemsize_bits(leaf.dtype) >= 8
-        and not jax.typeof(leaf).weak_type
     )
 
 
@@ -184,4 +211,5 @@ def _placement(leaf: Any) -> Hashable | None:
         return None
     if not leaf.committed:
         return "default"
-    return getattr(sharding, "mesh", None), frozenset(sharding.device_set), sharding.memory_kind
+    memory = sharding.memory_kind, jax.typeof(leaf).memory_space
+    return getattr(sharding, "mesh", None), frozenset(sharding.device_set), memory

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 
+from jaxopt_fuse._host.warn import warn_caller
 from jaxopt_fuse._ir import may_be_partitioned
 from jaxopt_fuse._packing import flat
-from jaxopt_fuse._packing.buffers import copy_leaf, require_alive
-from jaxopt_fuse._packing.layout import Layout
+from jaxopt_fuse._packing.buffers import copy_leaf, in_memory_of, require_alive
+from jaxopt_fuse._packing.edits import Copy, as_member, replace_parts
+from jaxopt_fuse._packing.layout import DEFAULT_MAX_LEAF_SIZE, Layout, make_layout
 
 _join = jax.jit(flat.join, static_argnums=1)
 _cut = jax.jit(flat.cut, static_argnums=1)
@@ -21,15 +24,17 @@ class Packed:
 
     Its own leaves are those buffers, followed by the leaves that were left alone. Inside `jit` a
     function sees the plain tree instead. Outside, `packed.params` and `packed["params"]` give a
-    copy of that part of the plain tree, and `unpack` gives all of it. It cannot be assigned to.
+    copy of that part of the plain tree, and `unpack` gives all of it. It cannot be assigned to:
+    use `replace`, or a method of the plain tree such as a `TrainState`'s `apply_gradients`.
 
     >>> packed = jf.pack({"params": {"w": jnp.ones((2, 3)), "b": jnp.zeros(3)}, "step": 0})
     >>> packed["params"]["w"].shape
     (2, 3)
     """
 
-    __slots__ = ("__weakref__", "_arrays", "_layout")
+    __slots__ = ("__weakref__", "_arrays", "_copies", "_layout")
     _arrays: tuple[Any, ...]
+    _copies: Sequence[Copy]
     _layout: Layout
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -41,25 +46,39 @@ class Packed:
         skeleton = _skeleton(self)
         part = getattr(skeleton, name)
         if getattr(part, "__self__", None) is skeleton:
-            raise AttributeError(
-                f"{name} is a method of the packed {type(skeleton).__name__}. Call it inside "
-                f"jaxopt_fuse.jit, or as jaxopt_fuse.unpack(packed).{name}(...)."
-            )
-        return _fill(self, part)
+            return functools.partial(_call_method, self, name)
+        return _hand_out(self, f"packed.{name}", part)
 
     def __getitem__(self, key: Any) -> Any:
-        return _fill(self, _skeleton(self)[key])
+        return _hand_out(self, f"packed[{key!r}]", _skeleton(self)[key])
 
     def __contains__(self, key: Any) -> bool:
         return key in _skeleton(self)
 
     def __iter__(self) -> Any:
-        return (_fill(self, part) for part in _skeleton(self))
+        return (_hand_out(self, f"packed[{i}]", part) for i, part in enumerate(_skeleton(self)))
+
+    def replace(self, /, **parts: Any) -> Packed:
+        """A `Packed` with these fields or keys replaced. It shares no buffer with this one.
+
+        The layout is kept if the new parts fit it, so a step is not compiled again.
+
+        Raises:
+          ValueError: If the packed tree has no field or key of such a name.
+
+        >>> packed = jf.pack({"rate": jnp.float32(0.5), "w": jnp.ones(2)})
+        >>> packed.replace(rate=0.25)["rate"]
+        Array(0.25, dtype=float32)
+        """
+        given = set(map(id, jax.tree.leaves(parts)))
+        unused = [x for x in self._copies if given.isdisjoint(map(id, jax.tree.leaves(x.tree)))]
+        object.__setattr__(self, "_copies", unused)
+        return _pack_again(self, replace_parts(_unpacked(self), open_tree(parts)))
 
     def __setattr__(self, name: Any, value: Any) -> None:
         raise TypeError(
-            f"Cannot assign to {name!r} of a Packed. Change jaxopt_fuse.unpack(packed) and pack "
-            "the result."
+            f"Cannot assign to {name!r} of a Packed. Use packed.replace(**parts), or change "
+            "jaxopt_fuse.unpack(packed) and pack the result."
         )
 
     __setitem__ = __setattr__
@@ -67,8 +86,7 @@ class Packed:
     def _named_arrays(self) -> Iterable[tuple[Any, Any]]:
         """Each array, with the path of the first leaf that it holds."""
         layout = self._layout
-        firsts = *(min(bucket.members) for bucket in layout.buckets), *layout.loose
-        return zip((layout.paths[index] for index in firsts), self._arrays, strict=True)
+        return zip((layout.paths[index] for index in layout.firsts), self._arrays, strict=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return assemble, (self._layout, self._arrays)
@@ -89,15 +107,16 @@ def assemble(layout: Layout, arrays: Iterable[Any]) -> Packed:
     packed = object.__new__(Packed)
     object.__setattr__(packed, "_layout", layout)
     object.__setattr__(packed, "_arrays", tuple(arrays))
+    object.__setattr__(packed, "_copies", ())
     return packed
 
 
 def pack_leaves(layout: Layout, leaves: Sequence[Any]) -> Packed:
     """Pack the leaves of a plain tree. The loose ones are shared, not copied."""
-    buckets = [
-        _join([leaves[member] for member in bucket.members], len(layout.batch(bucket, leaves)))
-        for bucket in layout.buckets
-    ]
+    buckets = []
+    for bucket in layout.buckets:
+        members = [leaves[member] for member in bucket.members]
+        buckets.append(in_memory_of(members[0], _join(members, len(layout.batch(bucket, leaves)))))
     loose = [leaves[index] for index in layout.loose]
     return assemble(layout, [*map(_keep_replicated, buckets), *loose])
 
@@ -119,8 +138,18 @@ def plain_leaves(packed: Packed, wanted: Iterable[int] | None = None) -> list[An
     )
     for bucket, array in zip(layout.buckets, packed._arrays, strict=False):
         if not needed.isdisjoint(bucket.members):
-            leaves.update(zip(bucket.members, _cut(array, layout.shapes_of(bucket)), strict=True))
+            pieces = (in_memory_of(array, x) for x in _cut(array, layout.shapes_of(bucket)))
+            leaves.update(zip(bucket.members, pieces, strict=True))
     return [leaves.get(index) for index in range(len(layout.shapes))]
+
+
+def open_tree(tree: Any) -> Any:
+    """`unpack` without copies, for use while tracing."""
+
+    def open_node(node: Any) -> Any:
+        return node._layout.treedef.unflatten(plain_leaves(node)) if is_packed(node) else node
+
+    return jax.tree.map(open_node, tree, is_leaf=is_packed)
 
 
 def copied_leaves(packed: Packed, wanted: Iterable[int]) -> list[Any]:
@@ -151,12 +180,74 @@ def _fill(packed: Packed, part: Any) -> Any:
     return jax.tree.map(lambda leaf: next(leaves) if isinstance(leaf, _Slot) else leaf, part)
 
 
+def _hand_out(packed: Packed, name: str, part: Any) -> Any:
+    """A copy of `part`. A container is remembered until `packed` is next used as a whole."""
+    structure: Any = jax.tree.structure(part)
+    if structure.num_nodes == 1 or not any(isinstance(x, _Slot) for x in jax.tree.leaves(part)):
+        return _fill(packed, part)
+    object.__setattr__(packed, "_copies", [copy for copy in packed._copies if copy.matters()])
+    copy = Copy(name, lambda: _fill(packed, part))
+    object.__setattr__(packed, "_copies", [*packed._copies, copy])
+    return copy.tree
+
+
+def _warn_of_lost_writes(packed: Packed) -> None:
+    copies = packed._copies
+    object.__setattr__(packed, "_copies", ())
+    if edit := next(filter(None, map(Copy.edit, copies)), None):
+        warn_caller(
+            f"{edit} was written to, but a part of a Packed is a copy, so the Packed still holds "
+            "the old value. Change the part, and pass it to packed.replace(name=part). For a "
+            "copy that is yours to change, use jaxopt_fuse.unpack(packed)."
+        )
+
+
+def _unpacked(packed: Packed) -> Any:
+    require_alive(packed, "packed")
+    return packed._layout.treedef.unflatten(plain_leaves(packed))
+
+
+def _pack_again(packed: Packed, plain: Any) -> Packed:
+    """`plain`, a changed version of `packed`, in buffers of its own and laid out as it can be."""
+    leaves, treedef = jax.tree.flatten(plain)
+    old, layout = packed._layout, None
+    if treedef == old.treedef:
+        for bucket in old.buckets:
+            for member in bucket.members:
+                leaves[member] = as_member(leaves[member], bucket.dtype)
+        layout = old.refit(leaves)
+    layout = layout or make_layout(treedef, leaves, DEFAULT_MAX_LEAF_SIZE)
+    for index in layout.loose:
+        leaves[index] = copy_leaf(leaves[index])
+    return pack_leaves(layout, leaves)
+
+
+def _call_method(packed: Packed, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a method of the plain tree. What it returns of that tree's own class is packed."""
+    copy = Copy("packed", lambda: _fill(packed, _skeleton(packed)))
+    kind = type(copy.tree)
+    result = getattr(copy.tree, name)(*open_tree(args), **open_tree(kwargs))
+    if edit := copy.edit():
+        raise TypeError(
+            f"{name} changes {edit} in place, which a Packed cannot be. Use "
+            "packed.replace(**parts), or call it on jaxopt_fuse.unpack(packed) and pack that."
+        )
+
+    def pack_if_own(part: Any) -> Any:
+        is_own = type(part) is kind and kind not in (dict, list, tuple)
+        return _pack_again(packed, part) if is_own else part
+
+    return tuple(map(pack_if_own, result)) if type(result) is tuple else pack_if_own(result)
+
+
 def _flatten_with_keys(packed: Packed) -> tuple[list[tuple[Any, Any]], Layout]:
-    keys = map(jax.tree_util.DictKey, packed._layout.keys)
-    return list(zip(keys, packed._arrays, strict=True)), packed._layout
+    arrays, layout = _flatten(packed)
+    return list(zip(map(jax.tree_util.DictKey, layout.keys), arrays, strict=True)), layout
 
 
 def _flatten(packed: Packed) -> tuple[tuple[Any, ...], Layout]:
+    if packed._copies:
+        _warn_of_lost_writes(packed)
     return packed._arrays, packed._layout
 
 

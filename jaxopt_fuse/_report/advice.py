@@ -8,8 +8,10 @@ import jax
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._packing.layout import DEFAULT_MAX_LEAF_SIZE, make_layout
 from jaxopt_fuse._packing.packed import is_packed
-from jaxopt_fuse._report.findings import Donation, Stall, format_bytes
-from jaxopt_fuse._report.program import Program, with_donation, with_options
+from jaxopt_fuse._report.donation import advise_on_donation, state_arguments
+from jaxopt_fuse._report.findings import Donation, Stall, format_bytes, listed
+from jaxopt_fuse._report.program import Program, with_options
+from jaxopt_fuse._step.call.signature import Key
 from jaxopt_fuse._step.objects.frozen import is_frozen
 from jaxopt_fuse._step.plan import Plan
 
@@ -21,20 +23,22 @@ _SMALLEST_SHARE_OF_MEMORY = 0.05
 def advise(
     program: Program, plan: Plan, donation: Sequence[Donation], stalls: Sequence[Stall]
 ) -> list[str]:
+    assert plan.reuse is not None
+    updated = state_arguments(program, plan.reuse) if plan.reuse.state.updated else []
     return [
-        *_packing(program),
-        *_automatic_donation(program, plan),
+        *advise_on_donation(program, plan, plan.reuse),
         *_wasted_donation(program, donation),
+        *_packing(program, {*program.donated, *updated}),
         *_memory_budget(program, plan),
         *_callbacks(stalls),
     ]
 
 
-def _packing(program: Program) -> Iterator[str]:
+def _packing(program: Program, state: set[Key]) -> Iterator[str]:
     """Only state gains: an argument that is new on each call would have to be packed each time."""
     names, saved = [], 0
     for key, tree in program.call.items():
-        if key in program.donated and not _holds_packed_or_objects(tree):
+        if key in state and not _holds_packed_or_objects(tree):
             leaves, treedef = jax.tree.flatten(tree)
             buckets = make_layout(treedef, leaves, DEFAULT_MAX_LEAF_SIZE).buckets
             saved += sum(len(bucket.members) - 1 for bucket in buckets)
@@ -42,7 +46,7 @@ def _packing(program: Program) -> Iterator[str]:
     if saved >= _FEWEST_BUFFERS_SAVED:
         count = len(program.buffers)
         yield (
-            f"Packing {_listed(names)} takes {count} buffers per call down to {count - saved}. "
+            f"Packing {listed(names)} takes {count} buffers per call down to {count - saved}. "
             f"Before the loop, write `{'; '.join(f'{x} = jf.pack({x})' for x in names)}`."
         )
 
@@ -52,18 +56,6 @@ def _holds_packed_or_objects(tree: Any) -> bool:
         return is_packed(node) or is_frozen(node)
 
     return any(map(is_either, jax.tree.leaves(tree, is_leaf=is_either)))
-
-
-def _automatic_donation(program: Program, plan: Plan) -> Iterator[str]:
-    missed = [key for key, _ in program.call.items() if key in plan.donated - program.donated]
-    if missed:
-        automatic = Program(with_donation(program.jitted, None), program.call)
-        if (gain := automatic.reused_bytes - program.reused_bytes) > 0:
-            names = _listed([program.step.signature.name(key) for key in missed])
-            yield (
-                f"Leaving out `donate_argnums` and `donate_argnames` would donate {names} and "
-                f"reuse {format_bytes(gain)} more, if you don't need the old value after the call."
-            )
 
 
 def _wasted_donation(program: Program, donation: Sequence[Donation]) -> Iterator[str]:
@@ -97,8 +89,3 @@ def _callbacks(stalls: Sequence[Stall]) -> Iterator[str]:
             "If a callback only reports values, return them instead and add them to a "
             "`jf.MetricLog`, which doesn't hold the device up."
         )
-
-
-def _listed(names: Sequence[str]) -> str:
-    *others, last = (f"`{name}`" for name in names)
-    return f"{', '.join(others)} and {last}" if others else last

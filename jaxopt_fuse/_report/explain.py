@@ -1,6 +1,6 @@
 """`explain`: compile a function with and without `jit`'s help, and compare."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, cast
 
 import jax
@@ -10,7 +10,7 @@ from jaxopt_fuse._packing.buffers import is_concrete, require_alive
 from jaxopt_fuse._packing.packed import is_packed
 from jaxopt_fuse._report import measure as measuring
 from jaxopt_fuse._report.advice import advise
-from jaxopt_fuse._report.findings import Donation
+from jaxopt_fuse._report.donation import find_donations
 from jaxopt_fuse._report.program import Program, with_donation, with_options
 from jaxopt_fuse._report.report import Report
 from jaxopt_fuse._report.stalls import find_stalls, loop_steps
@@ -18,7 +18,6 @@ from jaxopt_fuse._step.api import jit
 from jaxopt_fuse._step.call.signature import Arguments
 from jaxopt_fuse._step.jitted import Jitted
 from jaxopt_fuse._step.objects.calls import freeze
-from jaxopt_fuse._step.plan import Plan
 
 
 def explain(fun: Callable[..., Any], /, *args: Any, measure: bool = False, **kwargs: Any) -> Report:
@@ -62,10 +61,11 @@ def explain(fun: Callable[..., Any], /, *args: Any, measure: bool = False, **kwa
     plan = step.plan(step.hide_static_leaves(call), context, donate=True)
     after = Program(jitted, call)
     before = _baseline(jitted, call, will_run=measure)
-    donation, stalls = list(_donation(after, plan)), list(find_stalls(plan.graph))
+    assert plan.reuse is not None
+    donation, stalls = list(find_donations(after, plan.reuse)), list(find_stalls(plan.graph))
     steps = loop_steps(plan.original)
     return Report(
-        function=getattr(step.fun, "__name__", type(step.fun).__name__),
+        function=step.name,
         device=after.device,
         rewrites=list(plan.decisions),
         before=before.costs(steps),
@@ -129,19 +129,3 @@ def _unpack_shapes(tree: Any) -> Any:
         return layout.treedef.unflatten(leaves[index] for index in range(len(leaves)))
 
     return jax.tree.map(open_node, tree, is_leaf=is_packed)
-
-
-def _donation(program: Program, plan: Plan) -> Iterator[Donation]:
-    for key in dict.fromkeys(buffer.argument for buffer in program.buffers):
-        buffers = [buffer for buffer in program.buffers if buffer.argument == key]
-        if program.step.options.donates_automatically:
-            reason = plan.donations[key].reason
-        else:
-            reason = "donated by hand" if key in program.donated else "not donated by hand"
-        yield Donation(
-            argument=program.step.signature.name(key),
-            bytes=sum(buffer.nbytes for buffer in buffers),
-            offered_bytes=sum(buffer.nbytes for buffer in buffers if buffer.offered),
-            reused_bytes=sum(buffer.nbytes for buffer in buffers if buffer.reused),
-            reason=reason,
-        )

@@ -1,6 +1,7 @@
 """The facts that `explain` gathers, as plain data."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from jaxopt_fuse._passes.record import Decision
 
@@ -86,3 +87,8 @@ def format_bytes(size: float) -> str:
             return f"{size:.0f} {unit}" if unit == "B" or size >= 100 else f"{size:.1f} {unit}"
         size /= 1024
     return f"{size:.2f} GiB"
+
+
+def listed(names: Sequence[str]) -> str:
+    *others, last = (f"`{name}`" for name in names)
+    return f"{', '.join(others)} and {last}" if others else last

@@ -14,6 +14,7 @@ from jaxopt_fuse._packing.api import open_tree, snapshot
 from jaxopt_fuse._report.findings import Difference, Measurement
 from jaxopt_fuse._report.program import Program
 from jaxopt_fuse._step.call.signature import Arguments, Key
+from jaxopt_fuse._step.donation.in_place import consuming
 
 _ROUNDS = 5
 _ROUND_SECONDS = 0.05
@@ -75,8 +76,9 @@ def _seconds_per_call(program: Program, count: int) -> float:
     calls = [_expendable(program) for _ in range(count)]
     jax.block_until_ready([call.values() for call in calls])
     start = time.perf_counter()
-    for call in calls:
-        result = call.apply(program.jitted)
+    with consuming():
+        for call in calls:
+            result = call.apply(program.jitted)
     jax.block_until_ready(result)
     jax.effects_barrier()
     return (time.perf_counter() - start) / count

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -88,7 +88,9 @@ def with_options(jitted: Jitted[..., Any], **changes: Any) -> Jitted[..., Any]:
     return Jitted(step.fun, dataclasses.replace(step.options, **changes))
 
 
-def with_donation(jitted: Jitted[..., Any], donate_argnums: tuple[()] | None) -> Jitted[..., Any]:
-    """The same function with no donation, for `()`, or automatic donation, for `None`."""
-    donation = {"donate_argnums": donate_argnums, "donate_argnames": None}
-    return with_options(jitted, jax_options={**jitted._step.options.jax_options, **donation})
+def with_donation(jitted: Jitted[..., Any], keys: Sequence[Key] | None) -> Jitted[..., Any]:
+    """The same function, donating these arguments; or automatically, for `None`."""
+    step = jitted._step
+    options = {**step.options.jax_options, "donate_argnums": None, "donate_argnames": None}
+    donation = {} if keys is None else step.signature.donating(keys)
+    return with_options(jitted, jax_options=options | donation)

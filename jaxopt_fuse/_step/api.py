@@ -8,11 +8,11 @@ import jax
 
 from jaxopt_fuse._passes.pipeline import DEFAULT_PASSES
 from jaxopt_fuse._step.call.signature import Arguments
-from jaxopt_fuse._step.call.static import show_statics, static
+from jaxopt_fuse._step.call.static import static
 from jaxopt_fuse._step.capture import mimic
 from jaxopt_fuse._step.jitted import Jitted
-from jaxopt_fuse._step.mutation import LostChange
-from jaxopt_fuse._step.objects.calls import call_with_objects, holds_objects, purify
+from jaxopt_fuse._step.objects.calls import call_with_objects, purify
+from jaxopt_fuse._step.objects.freezing import holds_objects, reveal
 from jaxopt_fuse._step.options import Options, require_callable
 from jaxopt_fuse._step.plan import make_plan
 from jaxopt_fuse._step.step import Step
@@ -60,8 +60,9 @@ def jit(
     argument as its plain tree, and a result of the same structure and types comes back packed.
     Leaves that are not arrays are static. Flax nnx objects are updated in place, as by `nnx.jit`.
 
-    An argument whose next value the function returns is donated: its buffers are reused for the
-    result, and it cannot be used after the call. Take a `snapshot` to keep one.
+    A train step updates its state in place. It consumes a `Packed`, and plain arrays that it
+    returned itself once the caller has been seen to let go of them; never an array that the caller
+    made. Take a `snapshot` to keep a state from the middle of a run.
 
     Args:
       fun: The function. Leave it out to get a decorator.
@@ -121,11 +122,7 @@ def rewrite(
     def rewritten(*args: Any, **kwargs: Any) -> Any:
         call = Arguments(args, kwargs)
         if not holds_objects(call.values()):
-            try:
-                return _run_rewritten(step, *args, **kwargs)
-            except LostChange:
-                if not holds_objects(call.values(), in_states=True):
-                    raise
+            return _run_rewritten(step, *args, **kwargs)
         return call_with_objects(step, call, functools.partial(_run_rewritten, purify(step)))
 
     return rewritten
@@ -134,8 +131,8 @@ def rewrite(
 def _run_rewritten(step: Step, /, *args: Any, **kwargs: Any) -> Any:
     call = Arguments(args, kwargs).map(lambda _, tree: jax.tree.map(_hide_unless_array, tree))
     context = step.options.context(jax.tree.leaves(call.values()))
-    plan = make_plan(step.fun, call, step.options.passes, context, donate=False)
-    return show_statics(plan.run(call))
+    plan = make_plan(step.freezing(), call, step.options.passes, context, donate=False)
+    return reveal(plan.run(call))
 
 
 def _hide_unless_array(leaf: Any) -> Any:

@@ -14,7 +14,7 @@ from jaxopt_fuse._packing.layout import Layout
 from jaxopt_fuse._packing.packed import is_packed
 from jaxopt_fuse._step.call.signature import Arguments, Key, Signature
 from jaxopt_fuse._step.call.static import find_statics, is_static, show_statics
-from jaxopt_fuse._step.mutation import require_no_lost_changes
+from jaxopt_fuse._step.mutation import call_guarded
 
 
 class Part(NamedTuple):
@@ -63,12 +63,16 @@ class Capture:
 
     def same_types(self, argument: Part, start: int) -> bool:
         """Whether the result's leaves from `start` on are typed like those of `argument`."""
-        pairs = enumerate(argument.leaves, start)
-        return all(_type(self.outputs[out]) == _type(self.inputs[index]) for out, index in pairs)
+        return self._agree(argument, start, lambda leaf: (leaf.shape, leaf.dtype))
 
+    def same_shapes(self, argument: Part, start: int) -> bool:
+        return self._agree(argument, start, lambda leaf: leaf.shape)
 
-def _type(leaf: Any) -> Any:
-    return (leaf.shape, leaf.dtype) if isinstance(leaf, Value) else None
+    def _agree(self, argument: Part, start: int, describe: Callable[[Value], Any]) -> bool:
+        olds = self.inputs[argument.start : argument.leaves.stop]
+        news = self.outputs[start : start + len(olds)]
+        old, new = ([isinstance(x, Value) and describe(x) for x in xs] for xs in (olds, news))
+        return old == new
 
 
 def mimic(fun: Callable[..., Any]) -> Callable[[Any], Any]:
@@ -146,10 +150,10 @@ class _Call:
 def _call_on_plain_trees(fun: Callable[..., Any], given: Arguments, signature: Signature) -> _Call:
     plain = given.map(lambda _, tree: open_argument(tree))
     before = flatten_each(plain, given)
-    outputs, result = jax.tree.flatten(plain.apply(fun))
-    for (key, tree), hidden in zip(plain.items(), given.values(), strict=True):
-        if not is_static(hidden):
-            require_no_lost_changes(signature.name(key), tree, before[key][0], outputs)
+    watched = {
+        signature.name(key): tree for key, tree in plain.items() if not is_static(given[key])
+    }
+    outputs, result = jax.tree.flatten(call_guarded(fun, plain, watched))
     inputs = [leaf for leaves, _ in before.values() for leaf in leaves]
     return _Call(inputs, {key: treedef for key, (_, treedef) in before.items()}, outputs, result)
 

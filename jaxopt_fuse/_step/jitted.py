@@ -2,7 +2,8 @@
 
 A warm call goes straight to `jax.jit`, whose own cache recognises the signature: looking at a
 thousand leaves in Python would cost more than a small step. Anything that needs such a look sends
-the call down the checked path, and keeps later calls there if the need will last.
+the call down the checked path, and keeps later calls there if the need will last. A train step's
+warm call goes through `InPlace`, which flattens the arguments so that `jax.jit` need not.
 """
 
 import functools
@@ -15,22 +16,18 @@ import jax
 
 from jaxopt_fuse._ir import Graph, emit, is_tracing
 from jaxopt_fuse._packing.buffers import require_alive
-from jaxopt_fuse._step.call.cache import Donated, Unchecked, Variants
+from jaxopt_fuse._step.call.cache import Cache, Unchecked
+from jaxopt_fuse._step.call.flat import RUNS, Convention
 from jaxopt_fuse._step.call.signature import Arguments
-from jaxopt_fuse._step.call.stages import Stage
-from jaxopt_fuse._step.call.static import show_statics
+from jaxopt_fuse._step.call.stages import Adapter, Stage
 from jaxopt_fuse._step.capture import mimic
 from jaxopt_fuse._step.debug.eager import run_eagerly
 from jaxopt_fuse._step.debug.interpreter import run_debug
-from jaxopt_fuse._step.donation.aliasing import is_spread, separate
-from jaxopt_fuse._step.mutation import LostChange
-from jaxopt_fuse._step.objects.calls import (
-    call_with_objects,
-    copy_objects,
-    freeze,
-    holds_objects,
-    purify,
-)
+from jaxopt_fuse._step.donation.compiled import CompiledCalls
+from jaxopt_fuse._step.donation.copies import is_spread, separate
+from jaxopt_fuse._step.donation.in_place import Census, InPlace, Owner, take_census
+from jaxopt_fuse._step.objects.calls import call_with_objects, copy_objects, freeze, purify
+from jaxopt_fuse._step.objects.freezing import holds_objects, reveal
 from jaxopt_fuse._step.options import Options
 from jaxopt_fuse._step.step import Step
 
@@ -41,6 +38,7 @@ R = TypeVar("R")
 # XLA logs an error before we can repair a call with duplicate buffers. A step that has been given
 # some, and has no more leaves than this, is cheap enough to check on every call.
 _FEW_LEAVES = 64
+_MOST_WARM_STRUCTURES = 8
 
 _config: Any = jax.config
 
@@ -53,23 +51,29 @@ class Jitted(Generic[P, R]):
     def __init__(self, fun: Callable[P, R], options: Options) -> None:
         mimic(fun)(self)
         self._step = Step(fun, options)
-        self._variants = Variants(self._step, donate=True)
-        self._nested = Variants(self._step, donate=False)
+        self._cache = Cache(self._step, donate=True)
+        self._nested = Cache(self._step, donate=False)
+        self._owner = Owner(self._step.name)
         self._warm: Callable[..., Any] | None = None
+        self._in_place: tuple[InPlace, ...] = ()
         self._always_check = options.sets_shardings
-        self._changes_states = False
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        warm = self._warm
-        if warm is not None and _may_donate():
+        census = take_census(args, kwargs) if self._in_place else None
+        if _may_donate():
             try:
-                return warm(*args, **kwargs)
+                if census is not None:
+                    for in_place in self._in_place:
+                        if in_place.accepts(census):
+                            return in_place(census)
+                if (warm := self._warm) is not None:
+                    return warm(*args, **kwargs)
             except Unchecked:
                 pass
             except (TypeError, ValueError, RuntimeError) as error:
                 if not self._checks_would_help(error, Arguments(args, kwargs)):
                     raise
-        return self._checked_call(Arguments(args, kwargs))
+        return self._checked_call(Arguments(args, kwargs), census)
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -96,12 +100,18 @@ class Jitted(Generic[P, R]):
         given = Arguments(args, kwargs)
         if self._takes_objects(given):
             traced = freeze(self._step, given).apply(self._pure.trace)
-            return self._adapted(traced, call_with_objects)
+            return Stage(traced, self._adapter(call_with_objects))  # type: ignore[return-value]
         call = self._step.hide_static_leaves(given)
         self._warm = None  # the next call may find this trace, and has not been looked at
-        traced = self._variants.dispatch(call, lambda jitted, _: call.apply(jitted.trace))
-        is_plain = call is given and not self._variants.has_static_results
-        return traced if is_plain else self._adapted(traced, _call_with_statics)
+
+        def trace(jitted: Any, convention: Convention | None) -> Any:
+            if convention is not None:
+                return self._trace_flat(jitted, convention, call)
+            traced = call.apply(jitted.trace)
+            is_plain = call is given and not self._cache.has_hidden_results
+            return traced if is_plain else Stage(traced, self._adapter(_call_with_statics))
+
+        return self._cache.dispatch(call, trace, returns_all=True)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """Like `jax.jit(...).lower`."""
@@ -113,12 +123,12 @@ class Jitted(Generic[P, R]):
         if self._takes_objects(given):
             copies = copy_objects(self._step, given)
             return call_with_objects(self._step, copies, self._pure.eval_shape)
-        return show_statics(self.trace(*args, **kwargs).out_info)
+        return reveal(self.trace(*args, **kwargs).out_info)
 
     def clear_cache(self) -> None:
         """Forget every trace and compiled program."""
-        self._warm = None
-        self._variants.clear()
+        self._warm, self._in_place = None, ()
+        self._cache.clear()
         self._nested.clear()
         if "_pure" in vars(self):
             self._pure.clear_cache()
@@ -132,61 +142,78 @@ class Jitted(Generic[P, R]):
         step = purify(self._step)
         return Jitted(step.fun, step.options)
 
-    def _adapted(self, traced: jax.stages.Traced, call: Callable[..., Any]) -> Any:
+    def _adapter(self, call: Callable[..., Any]) -> Adapter:
         """A compiled program is called without the static arguments."""
         step = Step(self._step.fun, self._step.options.without_statics())
-        return Stage(traced, functools.partial(call, step))
+        return lambda compiled, args, kwargs: call(step, Arguments(args, kwargs), compiled)
+
+    def _trace_flat(self, jitted: Any, convention: Convention, call: Arguments) -> Stage:
+        dynamic = self._step.without_static_arguments(call)
+        leaves, arguments = dynamic.flatten()
+        traced = jitted.trace(*convention.split(leaves))
+        step = Step(self._step.fun, self._step.options.without_statics())
+        adapter = CompiledCalls(step, self._owner, convention, arguments)
+        return Stage(traced, adapter, (arguments, convention.result))
 
     def _takes_objects(self, call: Arguments) -> bool:
-        return holds_objects(self._step.dynamic(call), in_states=self._changes_states)
+        return holds_objects(self._step.dynamic(call))
 
-    def _checked_call(self, call: Arguments) -> Any:
-        if not self._takes_objects(call):
-            try:
-                return self._plain_call(call)
-            except LostChange:
-                if not holds_objects(self._step.dynamic(call), in_states=True):
-                    raise
-                self._changes_states = True
-        return call_with_objects(self._step, call, self._pure)
-
-    def _plain_call(self, given: Arguments) -> Any:
-        step, variants = self._step, self._variants
+    def _checked_call(self, given: Arguments, census: Census | None) -> Any:
+        step, cache = self._step, self._cache
+        if self._takes_objects(given):
+            return call_with_objects(step, given, self._pure)
         call = step.hide_static_leaves(given)
         if _config.jax_disable_jit:
             return run_eagerly(step.fun, step.hide_static_arguments(call))
         if step.options.debug:
             self._require_alive(call)
             plan = step.plan(call, step.options.context(), donate=False)
-            return show_statics(plan.run(step.hide_static_arguments(call), _evaluate_slowly))
-        if _may_donate():
-            self._always_check |= call is not given
-            result = self._execute(call)
-        else:
-            variants = self._nested
-            result = variants.dispatch(call, lambda jitted, _: call.apply(jitted))
-        return show_statics(result) if variants.has_static_results else result
+            return reveal(plan.run(step.hide_static_arguments(call), _evaluate_slowly))
+        if not _may_donate():
+            result = self._nested.dispatch(call, lambda jitted, _: call.apply(jitted))
+            return reveal(result) if self._nested.has_hidden_results else result
 
-    def _execute(self, call: Arguments) -> Any:
-        step, variants = self._step, self._variants
-
-        def execute(jitted: Any, donated: Donated) -> tuple[Any, Any]:
-            safe = separate(call, donated, step.static_keys(call), variants.closed_over)
-            result = safe.apply(jitted)
-            if donated and not self._always_check:
-                leaves = jax.tree.leaves(step.dynamic(call))
-                # Duplicates among sharded arrays can crash XLA, where others only fail the call.
-                spread = any(map(is_spread, (*leaves, *jax.tree.leaves(result))))
-                self._always_check = spread or (safe is not call and len(leaves) <= _FEW_LEAVES)
-            return jitted, result
+        def execute(jitted: Any, convention: Convention | None) -> Any:
+            if convention is None:
+                return self._run_on_trees(jitted, call, has_statics=call is not given)
+            seen = census or take_census(given.args, given.kwargs)
+            return self._run_in_place(jitted, convention, call, seen)
 
         try:
-            jitted, result = variants.dispatch(call, execute)
+            return cache.dispatch(call, execute)
         except (ValueError, RuntimeError) as error:
             self._explain_if_deleted(error, call)
-            raise
-        self._always_check |= variants.has_static_results or variants.needs_routing
+            if RUNS in str(error):  # have JAX say it again, with the user's names
+                self._nested.dispatch(call, lambda jitted, _: call.apply(jitted.lower))
+            if not cache.would_fit_in_place(error):
+                raise
+        self.clear_cache()
+        return cache.dispatch(call, execute)
+
+    def _run_on_trees(self, jitted: Any, call: Arguments, has_statics: bool) -> Any:
+        step, cache = self._step, self._cache
+        donated = step.donated_by_hand(call)
+        safe = separate(call, donated, step.static_keys(call), cache.closed_over)
+        result = safe.apply(jitted)
+        if donated and not self._always_check:
+            leaves = jax.tree.leaves(step.dynamic(call))
+            # Duplicates among sharded arrays can crash XLA, where others only fail the call.
+            spread = any(map(is_spread, (*leaves, *jax.tree.leaves(result))))
+            self._always_check = spread or (safe is not call and len(leaves) <= _FEW_LEAVES)
+        self._always_check |= has_statics or cache.has_hidden_results
         self._warm = None if self._always_check else jitted
+        return reveal(result) if cache.has_hidden_results else result
+
+    def _run_in_place(
+        self, jitted: Any, convention: Convention, call: Arguments, census: Census
+    ) -> Any:
+        known = [x for x in self._in_place if x.program is jitted and x.accepts(census)]
+        hidden = self._step.hide_static_arguments(call)
+        in_place = known[0] if known else InPlace(self._owner, convention, jitted, hidden, census)
+        self._owner.closed_over = self._cache.closed_over
+        result = in_place(census, careful=True)
+        others = [x for x in self._in_place if x is not in_place]
+        self._in_place = in_place, *others[: _MOST_WARM_STRUCTURES - 1]
         return result
 
     def _checks_would_help(self, error: Exception, call: Arguments) -> bool:
@@ -194,14 +221,17 @@ class Jitted(Generic[P, R]):
         if self._takes_objects(call):
             return True
         self._explain_if_deleted(error, call)
-        step = self._step
-        if step.hide_static_leaves(call) is not call:
+        step, message = self._step, str(error)
+        if isinstance(error, TypeError) and step.hide_static_leaves(call) is not call:
             return True
-        donated = self._variants.latest(call)
-        if "donate" in str(error) and separate(call, donated, step.static_keys(call)) is not call:
-            self._always_check = True
+        if self._cache.would_fit_in_place(error):
+            self.clear_cache()
             return True
-        return False
+        if "donate" not in message:
+            return RUNS in message
+        donated = step.donated_by_hand(call)
+        self._always_check |= separate(call, donated, step.static_keys(call)) is not call
+        return self._always_check or not donated
 
     def _explain_if_deleted(self, error: Exception, call: Arguments) -> None:
         if "deleted" in str(error):
@@ -213,7 +243,7 @@ class Jitted(Generic[P, R]):
 
 
 def _call_with_statics(step: Step, call: Arguments, compiled: Callable[..., Any]) -> Any:
-    return show_statics(step.hide_static_leaves(call).apply(compiled))
+    return reveal(step.hide_static_leaves(call).apply(compiled))
 
 
 def _may_donate() -> bool:

@@ -2,36 +2,46 @@
 
 import contextlib
 import operator
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
+from jaxopt_fuse._step.call.signature import Arguments
 from jaxopt_fuse._step.call.static import is_static
+from jaxopt_fuse._step.objects.frozen import is_state
 
 
-class LostChange(ValueError):
-    """The function changed an argument in a way that cannot reach its caller."""
+def call_guarded(
+    fun: Callable[..., Any],
+    call: Arguments,
+    watched: Mapping[str, Any],
+    may_change: Callable[[Any], bool] = is_state,
+) -> Any:
+    """Call `fun`. Raise if it changes a `watched` argument, and does not return the change.
+
+    It is free to change the inside of a node that `may_change`. An `nnx.State` is one because
+    `nnx.merge` lends its variables to a module, which counts random draws even in an evaluation.
+    """
+    before = {name: jax.tree.leaves(tree, may_change) for name, tree in watched.items()}
+    result = call.apply(fun)
+    for name, tree in watched.items():
+        after = jax.tree.leaves(tree, may_change)
+        if len(after) != len(before[name]) or not all(map(operator.is_, after, before[name])):
+            _require_returned(name, tree, before[name], result, may_change)
+    return result
 
 
-def require_no_lost_changes(
-    name: str,
-    argument: Any,
-    before: Sequence[Any],
-    returned: Sequence[Any],
-    is_leaf: Callable[[Any], bool] | None = None,
+def _require_returned(
+    name: str, tree: Any, before: Sequence[Any], result: Any, is_leaf: Callable[[Any], bool]
 ) -> None:
-    """Raise if the leaves of `argument` are no longer `before`, unless the change is `returned`."""
-    after = jax.tree.leaves(argument, is_leaf)
-    if len(after) == len(before) and all(map(operator.is_, after, before)):
-        return
-    results, remaining = set(map(id, returned)), map(id, before)
-    for path, leaf in jax.tree.leaves_with_path(argument, is_leaf):
-        if id(leaf) not in results and id(leaf) not in remaining:  # which it consumes, in order
-            raise _lost(f"changes {name}{jax.tree_util.keystr(path)}", _copy_of(name, argument))
-    if len(after) < len(before) and not (after and results.issuperset(map(id, after))):
-        raise _lost(f"removes a part of {name}", _copy_of(name, argument))
+    after = jax.tree.leaves_with_path(tree, is_leaf)
+    returned, remaining = set(map(id, jax.tree.leaves(result, is_leaf))), map(id, before)
+    for path, leaf in after:
+        if id(leaf) not in returned and id(leaf) not in remaining:  # which it consumes, in order
+            raise _lost(f"changes {name}{jax.tree_util.keystr(path)}", name)
+    if len(after) < len(before) and not (after and all(id(x) in returned for _, x in after)):
+        raise _lost(f"removes a part of {name}", name)
 
 
 @contextlib.contextmanager
@@ -54,7 +64,7 @@ def guard_static_leaves(arguments: Mapping[str, Any]) -> Iterator[None]:
             if value is not before.get(key, value) or _holds_tracer(value):
                 attributes.clear()
                 attributes.update(before)
-                raise LostChange(
+                raise ValueError(
                     f"The function assigns to {name}.{key}, but {name} is neither an array nor a "
                     "pytree, so that would happen only once, while tracing. Register its class "
                     "as a pytree and return the new value."
@@ -70,16 +80,9 @@ def _holds_tracer(value: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(list(parts)))
 
 
-def _copy_of(name: str, argument: Any) -> str:
-    nnx = sys.modules.get("flax.nnx")
-    parts = argument if isinstance(argument, tuple | list) else [argument]
-    if nnx is not None and any(isinstance(part, nnx.State) for part in parts):
-        return "nnx.merge(..., copy=True)"
-    return f"{name} = jax.tree.map(lambda x: x, {name})"
-
-
-def _lost(change: str, copy: str) -> LostChange:
-    return LostChange(
+def _lost(change: str, name: str) -> ValueError:
+    return ValueError(
         f"The function {change} in place, and its caller would never see the change. Return the "
-        f"new value; or, if it is only meant for use inside the function, change a copy: `{copy}`."
+        "new value; or, if it is only meant for use inside the function, change a copy: "
+        f"`{name} = jax.tree.map(lambda x: x, {name})`."
     )

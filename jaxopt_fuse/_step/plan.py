@@ -8,13 +8,16 @@ import jax
 from jax.tree_util import PyTreeDef
 
 from jaxopt_fuse._ir import Editor, Graph, Value, emit
+from jaxopt_fuse._packing.layout import Layout
 from jaxopt_fuse._passes.pipeline import optimize
 from jaxopt_fuse._passes.record import Context, Decision
-from jaxopt_fuse._step.call.signature import Arguments, Key, Signature
+from jaxopt_fuse._step.call.signature import Arguments, Signature
 from jaxopt_fuse._step.call.static import static
-from jaxopt_fuse._step.capture import Capture, capture
-from jaxopt_fuse._step.donation.rule import Donation, decide
-from jaxopt_fuse._step.donation.succession import Succession
+from jaxopt_fuse._step.capture import Capture, Part, capture
+from jaxopt_fuse._step.donation.links import Links
+from jaxopt_fuse._step.donation.reuse import Reuse, find_reuse
+from jaxopt_fuse._step.donation.rule import find_state
+from jaxopt_fuse._step.objects.freezing import holds_new
 from jaxopt_fuse._step.repack import choose_layouts, rebuild
 
 
@@ -24,19 +27,15 @@ class Plan:
     original: The user's function, between unpacking its arguments and packing its result.
     graph: The same after the passes.
     result: The structure of the result, with static leaves hidden.
-    donations: What the dataflow says about each argument; empty if nobody asked.
+    reuse: Which buffers a call could reuse; None if nobody asked.
     """
 
     original: Graph
     graph: Graph
     result: PyTreeDef
-    has_static_results: bool
+    has_hidden_results: bool
     decisions: list[Decision]
-    donations: dict[Key, Donation]
-
-    @property
-    def donated(self) -> frozenset[Key]:
-        return frozenset(key for key, donation in self.donations.items() if donation.donated)
+    reuse: Reuse | None
 
     def run(self, call: Arguments, evaluate: Callable[..., Any] = emit) -> Any:
         return self.result.unflatten(evaluate(self.graph, *jax.tree.leaves(call.values())))
@@ -52,16 +51,18 @@ def make_plan(
 ) -> Plan:
     """Trace and rewrite `fun`. Whatever is static in `call` must be hidden in a `Static`."""
     captured = capture(fun, call, Signature(fun))
-    succession = Succession(captured) if donate or captured.layouts else None
-    original, result = _pack_result(captured, succession)
-    donations = decide(captured, succession) if succession and donate else {}
+    links = Links(captured) if donate or captured.layouts else None
+    state = links and find_state(captured, links)
+    successors = {leaf: state.successors[leaf] for leaf in state.updated} if state else {}
+    original, result = _pack_result(captured, choose_layouts(captured, links, successors))
     graph = optimize(original, passes, context)
+    reuse = find_reuse(state, call, graph, result) if state and donate else None
     has_statics = not all(isinstance(leaf, Value) for leaf in captured.outputs)
-    return Plan(original, graph, result, has_statics, context.decisions, donations)
+    has_hidden = has_statics or holds_new(result.unflatten(graph.outputs))
+    return Plan(original, graph, result, has_hidden, context.decisions, reuse)
 
 
-def _pack_result(captured: Capture, succession: Succession | None) -> tuple[Graph, PyTreeDef]:
-    layouts = choose_layouts(captured, succession.links) if succession else {}
+def _pack_result(captured: Capture, layouts: dict[Part, Layout]) -> tuple[Graph, PyTreeDef]:
     structures = []
 
     def assemble(*arrays: Any) -> Any:

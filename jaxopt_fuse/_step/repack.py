@@ -10,16 +10,17 @@ from jax.tree_util import PyTreeDef, default_registry, tree_structure
 from jaxopt_fuse._packing.layout import Layout
 from jaxopt_fuse._packing.packed import pack_leaves
 from jaxopt_fuse._step.capture import Capture, Part
-from jaxopt_fuse._step.donation.succession import Evidence
+from jaxopt_fuse._step.donation.links import Link, Links
 
 
 def choose_layouts(
-    capture: Capture, links: Mapping[int, Mapping[int, Evidence]]
+    capture: Capture, links: Links | None, successors: Mapping[int, int]
 ) -> dict[Part, Layout]:
     """Each part of the result is packed as the most similar part of the arguments is.
 
     Parameters, gradients and moments share one structure, so among several the one whose values
-    flow into the result wins; then the outermost; then the packed one.
+    flow into the result wins; then the outermost; then the packed one. State, whose leaves have
+    `successors`, stays packed even if the step changes a dtype or a kind of memory.
     """
     if not capture.layouts:
         return {}
@@ -37,24 +38,21 @@ def choose_layouts(
     relevant = {
         treedef for treedef, parts in models.items() if any(packed_in(part) for _, part in parts)
     }
-    sources: dict[int, list[tuple[int, Evidence]]] = {}
-    for leaf, results in links.items():
-        for result, evidence in results.items():
-            sources.setdefault(result, []).append((leaf, evidence))
+
+    def fits(model: Part, start: int) -> bool:
+        pairs = enumerate(model.leaves, start)
+        return all(successors.get(x) == new for new, x in pairs) or capture.same_types(model, start)
 
     chosen: dict[Part, Layout] = {}
     pending = [capture.result]
     while pending:
         part = pending.pop()
         candidates = models[part.treedef] if part.treedef in relevant else []
-        candidates = [pair for pair in candidates if capture.same_types(pair[1], part.start)]
+        candidates = [pair for pair in candidates if fits(pair[1], part.start)]
         if not candidates:
             pending += part.children()
             continue
-        votes: collections.Counter[int] = collections.Counter()
-        for result in part.leaves:
-            for leaf, evidence in sources.get(result, ()):
-                votes[leaf - result + part.start] += 1 + evidence
+        votes = links.votes(part, Link.SCALED) if links else collections.Counter()
         ranks = [(votes[m.start], -depth, bool(packed_in(m))) for depth, m in candidates]
         _, model = candidates[ranks.index(max(ranks))]
         for start, layout in packed_in(model).items():
@@ -65,8 +63,8 @@ def choose_layouts(
 def rebuild(part: Part, leaves: Sequence[Any], layouts: Mapping[Part, Layout]) -> Any:
     """The tree that `part` describes, packed where `layouts` says."""
     own = leaves[part.start : part.leaves.stop]
-    if part in layouts and layouts[part].misfit(own) is None:
-        return pack_leaves(layouts[part], own)
+    if part in layouts and (layout := layouts[part].refit(own)) is not None:
+        return pack_leaves(layout, own)
     inside = {other: layout for other, layout in layouts.items() if other.start in part.leaves}
     inside.pop(part, None)
     node = part.treedef.node_data()

@@ -6,7 +6,9 @@ from typing import Any
 from jaxopt_fuse._passes.record import Context
 from jaxopt_fuse._step.call.signature import Arguments, Key, Signature, resolve
 from jaxopt_fuse._step.call.static import hide_statics, is_static, static
+from jaxopt_fuse._step.capture import mimic
 from jaxopt_fuse._step.mutation import guard_static_leaves
+from jaxopt_fuse._step.objects.freezing import freeze_new
 from jaxopt_fuse._step.options import Options
 from jaxopt_fuse._step.plan import Plan, make_plan
 
@@ -15,6 +17,7 @@ class Step:
     def __init__(self, fun: Callable[..., Any], options: Options) -> None:
         self.fun = fun
         self.options = options
+        self.name = getattr(fun, "__name__", type(fun).__name__)
         self.signature = Signature(fun)
         given = options.jax_options.get
         self._static = self.signature.select(given("static_argnums"), given("static_argnames"))
@@ -31,6 +34,16 @@ class Step:
         static_keys = self.static_keys(call)
         return [tree for key, tree in call.items() if key not in static_keys]
 
+    def without_static_arguments(self, call: Arguments) -> Arguments:
+        static_keys = self.static_keys(call)
+        args = tuple(tree for key, tree in enumerate(call.args) if key not in static_keys)
+        return Arguments(args, {k: x for k, x in call.kwargs.items() if k not in static_keys})
+
+    def named(self, call: Arguments) -> dict[str, Any]:
+        """The arguments that are not declared static, by what the user calls them."""
+        static_keys = self.static_keys(call)
+        return {self.signature.name(key): x for key, x in call.items() if key not in static_keys}
+
     def hide_static_leaves(self, call: Arguments) -> Arguments:
         """`call` as `jax.jit` can take it; the same object if it already could."""
         static_keys, name = self.static_keys(call), self.signature.name
@@ -45,7 +58,16 @@ class Step:
     def plan(self, call: Arguments, context: Context, *, donate: bool) -> Plan:
         """Trace and rewrite a call whose static leaves are hidden. It consumes no argument."""
         passes = () if self.options.debug else self.options.passes
-        static_keys, hidden = self.static_keys(call), self.hide_static_arguments(call)
-        dynamic = {self.signature.name(k): x for k, x in call.items() if k not in static_keys}
-        with guard_static_leaves(dynamic):
-            return make_plan(self.fun, hidden, passes, context, donate=donate)
+        with guard_static_leaves(self.named(call)):
+            hidden = self.hide_static_arguments(call)
+            return make_plan(self.freezing(), hidden, passes, context, donate=donate)
+
+    def freezing(self) -> Callable[..., Any]:
+        """The function, with the nnx objects that it makes frozen, so that they keep their ties."""
+
+        @mimic(self.fun)
+        def fun(*args: Any, **kwargs: Any) -> Any:
+            result = self.fun(*args, **kwargs)
+            return freeze_new(result, self.options.jax_options.get("out_shardings"))
+
+        return fun

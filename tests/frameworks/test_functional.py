@@ -9,7 +9,8 @@ import optax
 import pytest
 
 import jaxopt_fuse as jf
-from tests.helpers import assert_trees_match
+from tests.helpers import assert_trees_equal, assert_trees_match
+from tests.trees import addresses
 
 X = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
 # Adam would turn the rounding noise in the gradient of a bias before a batch norm into steps.
@@ -120,9 +121,17 @@ def test_train_step(framework, prepare):
     outcome = train(jf.jit(lambda *args: traces.append(None) or step(*args)), state)
     assert_trees_match(jf.unpack(outcome), expected)
     assert type(outcome[0]) is type(state) and len(traces) == 1
-    kept = [x for x in jax.tree.leaves(state) if isinstance(x, jax.Array) and not x.is_deleted()]
-    # Haiku's two debiased averages are never read, so JAX drops them instead of donating them.
-    assert len(kept) == (2 if (framework, prepare) == (haiku, jf.snapshot) else 0)
+    if prepare is jf.snapshot:
+        assert_trees_equal(state, initial)
+
+
+@pytest.mark.parametrize("framework", [linen, equinox])
+def test_a_plain_state_is_updated_in_place(framework):
+    step, state, _ = reference(framework)
+    step = jf.jit(step)
+    for _ in range(3):
+        before, (state, _) = addresses(state), step(state, X)
+    assert addresses(state) == before
 
 
 def test_equinox_settings_are_static():

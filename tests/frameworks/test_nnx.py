@@ -9,7 +9,8 @@ import optax
 import pytest
 
 import jaxopt_fuse as jf
-from tests.helpers import assert_trees_match, to_numpy
+from tests.helpers import assert_trees_equal, assert_trees_match, to_numpy
+from tests.trees import addresses
 
 nnx = pytest.importorskip("flax.nnx")
 
@@ -103,11 +104,11 @@ def test_state_stays_packed():
     state, fast, losses = tuple(map(jf.pack, plain)), jf.jit(step), []
     assert str(fast.trace(state, X).jaxpr).count("= sqrt") == 1  # one Adam update for five leaves
     for _ in range(3):
-        old = jax.tree.leaves(state)
+        before = addresses(state)
         state, loss = fast(state, X)
         losses.append(loss)
     assert all(isinstance(part, jf.Packed) for part in state)
-    assert all(leaf.is_deleted() for leaf in old)
+    assert addresses(state) == before
     model, optimizer = nnx.merge(graphdef, *jf.unpack(state))
     assert_trees_match((losses, nnx.state(model), nnx.state(optimizer)), reference())
     assert model.last.kernel is model.first.kernel
@@ -123,11 +124,12 @@ def test_training_donates_the_updated_objects_only_and_traces_once():
 
     model, teacher, x = linear(nnx.Rngs(0)), linear(nnx.Rngs(1)), jnp.asarray(X)
     optimizer = nnx.Optimizer(model, ADAM, wrt=nnx.Param)
-    for _ in range(2):
-        updated, kept = arrays((model, optimizer)), [*arrays(teacher), x]
+    initial = arrays((model, optimizer, teacher))
+    for call in range(4):
+        before = addresses(arrays((model, optimizer)))
         step(teacher, x, student={"model": model, "optimizer": optimizer})
-        assert all(leaf.is_deleted() for leaf in updated)
-        assert not any(leaf.is_deleted() for leaf in (*kept, *arrays((model, optimizer))))
+        assert (addresses(arrays((model, optimizer))) == before) == (call >= 2)
+    assert not any(leaf.is_deleted() for leaf in (*initial, x))
     assert len(traces) == 1
 
 
@@ -225,14 +227,59 @@ def test_changes_of_structure_and_attributes_are_carried_out():
     assert (counter.seen[...], counter.mode, counter.total) == (3, "used", 5)
 
 
-def test_bare_variables_and_changed_states_are_updated():
+def test_bare_variables_are_updated():
     counter = Counter()
-    graphdef, state = nnx.split(counter)
     jf.jit(lambda count: count.set_value(count[...] + 1))(counter.count)
-    through_state = lambda state: nnx.merge(graphdef, state).add(1) * 2
-    for wrapped in jf.jit(through_state), jf.rewrite(through_state):
-        wrapped(state), wrapped(state)
-    assert counter.count[...] == 5
+    assert counter.count[...] == 1
+
+
+@pytest.mark.parametrize("wrap", [jf.jit, jf.rewrite, functools.partial(jf.jit, debug=True)])
+@pytest.mark.parametrize("prepare", [jf.snapshot, jf.pack], ids=["plain", "packed"])
+def test_an_evaluation_leaves_a_state_alone(wrap, prepare):
+    graphdef, plain = nnx.split(Model())
+
+    def evaluate(state, x, counter=None):
+        if counter is not None:
+            counter.add(1)
+        return nnx.merge(graphdef, state["model"])(x)
+
+    state, counter = {"model": prepare(plain)}, Counter()
+    expected = jax.jit(evaluate)({"model": plain}, X)
+    for extra in (), (), (counter,):
+        assert_trees_match(wrap(evaluate)(state, X, *extra), expected, atol=1e-5)
+    assert_trees_equal(jf.unpack(state)["model"], plain)
+    assert counter.count[...] == 1
+
+
+class Tied(nnx.Module):
+    def __init__(self, scale):
+        self.first = nnx.Param(scale * jnp.ones(2))
+        self.last = self.first
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        jf.jit,
+        jf.rewrite,
+        functools.partial(jf.jit, debug=True),
+        lambda fun: jf.jit(fun).lower(2.0).compile(),
+        lambda fun: jf.jit(fun).eval_shape,
+    ],
+    ids=["jit", "rewrite", "debug", "compiled", "eval_shape"],
+)
+def test_a_module_made_inside_keeps_its_ties(wrap):
+    def make(scale):
+        traces.append(None)
+        return {"model": (model := Tied(scale)), "part": model.last}
+
+    traces = []
+    wrapped = wrap(make)
+    for _ in range(2):
+        made = wrapped(2.0)
+        assert made["model"].first is made["model"].last is made["part"]
+        assert made["part"].shape == (2,)
+    assert wrap is not jf.jit or len(traces) == 1
 
 
 def test_variables_that_hold_refs():
@@ -289,7 +336,4 @@ def test_changes_that_cannot_be_carried_out_are_errors():
         jf.jit(lambda parts: parts.append(Counter()))([counter])
     with pytest.raises(ValueError, match=r"changes log\['n'\] in place"):
         jf.jit(lambda counter, log: log.update(n=counter.add(1) + 1))(counter, {"n": 0})
-    graphdef, state = nnx.split(counter)
-    with pytest.raises(ValueError, match=r"copy=True"):
-        jf.jit(lambda state: nnx.merge(graphdef, state).add(1) * 2)(jf.pack(state))
     assert counter.count[...] == 0

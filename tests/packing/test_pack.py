@@ -104,8 +104,6 @@ def test_misuse_says_what_to_do():
         packed.params = {}
     with pytest.raises(TypeError, match=r"'params'.*unpack"):
         packed["params"] = {}
-    with pytest.raises(AttributeError, match=r"apply_gradients.*jit"):
-        packed.apply_gradients(grads={})
     with pytest.raises(AttributeError, match="no_such_field"):
         _ = packed.no_such_field
     with pytest.raises(TypeError, match=r"pack\(tree\)"):

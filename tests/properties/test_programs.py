@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxopt_fuse as jf
 from tests.properties.agreement import assert_same_maths, rounding_of
 from tests.properties.check import check
 from tests.properties.programs import Program, generate, unchanged
@@ -36,7 +37,7 @@ def test_an_argument_that_is_lost_is_noticed():
         return [w - 0.1 * g for w, g in zip(weights, x, strict=True)]
 
     args = [np.ones(2, np.float32)] * 2, [np.ones(2, np.float32)] * 2, ()
-    program = Program(step, args, unchanged, unchanged, True, 0, None, "cpu")
+    program = Program(step, args, unchanged, jf.pack, True, 0, None, "cpu")
     check(program)
     with pytest.raises(AssertionError, match="was donated"):
         check(dataclasses.replace(program, replaces_first=False))

@@ -284,3 +284,31 @@ def test_misuse():
     state["params"][0]["w"].delete()
     with pytest.raises(RuntimeError, match=r"state\['params'\]\[0\]\['w'\] has been deleted"):
         jf.explain(train_step, state, X)
+
+
+ADVISED = {
+    "a simulation": (
+        lambda rate, s: [s[0] - rate * s[1], s[1] + s[0] ** 2],
+        (0.1, [X[0], X[1]]),
+        {},
+    ),
+    "a replay buffer": (lambda buffer, row: buffer.at[0].set(row), (X,), {"row": X[0]}),
+    "by keyword": (lambda x, ema: 0.99 * ema + 0.01 * x, (X,), {"ema": X}),
+    "any function of a tree": (lambda tree: jax.tree.map(jnp.tanh, tree), ([X, X],), {}),
+}
+
+
+@pytest.mark.parametrize(("fun", "args", "kwargs"), ADVISED.values(), ids=ADVISED)
+def test_the_option_that_would_donate_is_spelled_out(fun, args, kwargs):
+    report = jf.explain(fun, *args, **kwargs)
+    assert not any(x.offered_bytes for x in report.donation)
+    option, gain = re.match(r"`(.+?)` would donate .* reuse (\d+) B", report.advice[0]).groups()
+    followed = jf.explain(jf.jit(fun, **eval(f"dict({option})")), *args, **kwargs)
+    assert sum(x.reused_bytes for x in followed.donation) == int(gain) > 0
+    assert followed.advice == []
+
+
+def test_no_donation_is_advised_for_a_gradient_or_a_prediction():
+    params = new_state()["params"]
+    assert jf.explain(jax.grad(mlp_loss), params, X).advice == []
+    assert jf.explain(lambda params, x: jnp.tanh(x @ params[0]["w"]), params, X).advice == []

@@ -11,6 +11,7 @@ import pytest
 import jaxopt_fuse as jf
 from tests.helpers import assert_trees_match
 from tests.sharding.meshes import assert_same_outcome, collectives, make_mesh, normal, place
+from tests.trees import addresses, deleted
 
 # The partitioning of the two weight matrices, and of the batch.
 STRATEGIES = {
@@ -78,13 +79,43 @@ def test_step(kind, strategy, variant):
     expected, allowed = baseline(kind, strategy)
     assert_same_outcome(outcome, expected)
     assert counts <= allowed and allowed.total() > 0
-    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state))
+    assert deleted(state) == (variant != "plain")
     assert jax.tree.structure(outcome[0]) == jax.tree.structure(state)
+
+
+@every_mesh
+def test_a_sharded_state_is_updated_in_place_and_may_be_aliased(kind):
+    mesh, step, state, x = setting(kind, "fsdp")
+    jitted = jf.jit(lambda state, anchor, x: step(state, x + anchor["bias"])[0])
+    with jax.set_mesh(mesh):
+        anchor = state[0]
+        for _ in range(5):
+            before, state = addresses(state), jitted(state, anchor, x)
+        assert addresses(state) == before
+        anchor = jax.tree.map(lambda leaf: jax.device_put(leaf, leaf.sharding), state[0])
+        expected = jf.snapshot(anchor)
+        state = jitted(state, anchor, x)
+    assert_trees_match(anchor, expected)
+
+
+@every_mesh
+def test_a_frozen_leaf_comes_back_where_jax_jit_puts_it(kind):
+    mesh = make_mesh(kind)
+
+    def step(state):
+        grad = jax.grad(lambda w: jnp.sum(w**2) * state["base"].sum())(state["w"])
+        return {**state, "w": state["w"] - 0.1 * grad}
+
+    state = {"w": place(mesh, normal(0, 8), "x"), "base": jnp.ones(2), "n": 3}
+    with jax.set_mesh(mesh):
+        first = jf.jit(step)(state)
+        assert_same_outcome(first, jax.jit(step)(state))
+        assert jf.jit(step)(first)["base"] is first["base"]
 
 
 @pytest.mark.parametrize("axes", [(), ("x",)], ids=["replicated", "partitioned"])
 def test_the_same_sharded_buffer_twice(axes):
-    @jf.jit
+    @jf.jit(donate_argnums=(0, 1))
     def step(params, average):
         params = jax.tree.map(lambda p: p - 0.25 * jnp.ones_like(p), params)
         return params, optax.incremental_update(params, average, 0.125)

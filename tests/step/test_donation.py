@@ -1,3 +1,5 @@
+"""Which functions donate by themselves, and which arguments."""
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ from jax.tree import map as tree_map
 
 import jaxopt_fuse as jf
 from tests.helpers import assert_trees_equal, assert_trees_match
-from tests.trees import deleted, on_device, updater
+from tests.trees import addresses, deleted, on_device, updater
 
 ADAM = optax.adamw(optax.cosine_decay_schedule(0.1, 10))
 ADAFACTOR = optax.adafactor(0.1)
@@ -140,10 +142,6 @@ def repeated(layer, steps):
     return step
 
 
-def dropout(x, key):
-    return x * jax.random.bernoulli(key, 0.9, x.shape)
-
-
 def decayed_by_hand(params, x, rate):
     grads = jax.grad(loss)(params, x)
     return tree_map(lambda p, g: p * (1 - rate * 0.01) - rate * g, params, grads)
@@ -194,7 +192,6 @@ CASES = {
     ),
     "ema": (with_ema, [weights, weights, batch], {0, 1}),
     "ema with a traced decay": (with_ema, [weights, weights, batch, scalar], {0, 1}),
-    "ema alone": (average, [weights, weights], {0}),
     "batch statistics": (with_statistics, [weights, statistics, batch], {0, 1}),
     "rnn carry": (truncated_bptt, [weights, carry, sequence], {0, 1}),
     "update in a cond": (unless_overflow, [weights, batch], {0}),
@@ -203,13 +200,6 @@ CASES = {
         [weights, sequence],
         {0},
     ),
-    "gradient accumulator": (
-        lambda total, p, x: tree_map(jnp.add, total, jax.grad(loss)(p, x)),
-        [weights, weights, batch],
-        {0},
-    ),
-    "gradients passed in": (sgd, [weights, weights], {0}),
-    "gradients between the states": (momentum_by_hand, [weights] * 3, {0, 2}),
     "gradients that go into the state": (
         lambda state, g: {"n": state["n"] + 1, "last": sgd(g, state["last"])},
         [lambda: {"n": jnp.zeros((), int), "last": weights()}, weights],
@@ -223,10 +213,30 @@ CASES = {
     ),
     "decay by hand with a traced rate": (decayed_by_hand, [weights, batch, scalar], {0}),
     "one update after another": (adversarial, [weights, weights, batch], {0, 1}),
-    "a bare array before a batch": (
+    "a bare array": (
         lambda w, data: w - 0.1 * jax.grad(lambda w: jnp.sum(data["x"] * w))(w),
         [batch, transitions],
+        set(),
+    ),
+    "ascent": (
+        lambda p, x: tree_map(lambda p, g: p + 0.1 * g, p, jax.grad(loss)(p, x)),
+        [weights, batch],
         {0},
+    ),
+    "a replay buffer": (
+        lambda p, buffer, x: (descend(p, x), buffer.at[0].set(x)),
+        [weights, sequence, batch],
+        {0, 1},
+    ),
+    "an optimizer without state": (
+        lambda p, state, g: updater(optax.sgd(0.1))((p, state), g),
+        [weights, lambda: optax.sgd(0.1).init(None), weights],
+        {0},
+    ),
+    "evaluation of a train state": (
+        lambda state, x: x - 0.1 * predict(state[0], x),
+        [lambda: (weights(), adam_state()), batch],
+        set(),
     ),
     "residual after the update": (residual_after_update, [weights, batch, batch], {0}),
     "drift from a teacher": (drift, [weights, weights, batch], {0}),
@@ -241,23 +251,10 @@ CASES = {
         [weights, batch, batch, batch],
         {0},
     ),
-    "batch with one field changed": (with_targets, [weights, transitions], {0}),
-    "batch through a solver": (repeated(jnp.multiply, lambda: jnp.ones(3)), [weights, batch], {0}),
-    "batch through tied layers": (
-        repeated(dropout, lambda: jax.random.split(jax.random.PRNGKey(0), 3)),
-        [weights, batch],
-        {0},
-    ),
     "attack on the batch": (
         lambda p, x: x - 0.03 * jnp.sign(jax.grad(loss, 1)(p, x)),
         [weights, batch],
         set(),
-    ),
-    "mixup": (lambda b: tree_map(lambda x: 0.9 * x + 0.1 * x[::-1], b), [transitions], set()),
-    "gradients in a metric": (
-        lambda pair, g: ((average(pair[0], g), pair[1]), tree_map(jnp.add, pair[0], g)),
-        [lambda: (weights(), weights(1)), weights],
-        {0},
     ),
     "a key that is chosen": (
         lambda key, x: lax.cond(x > 0, lambda: key, lambda: jax.random.split(key)[0]),
@@ -271,23 +268,12 @@ CASES = {
     ),
     "teacher": (distil, [weights, weights, batch], {0}),
     "teacher handed back": (lambda s, t, x: (distil(s, t, x), t), [weights, weights, batch], {0}),
-    "teacher beside the student": (
-        lambda pair, x: distil(*pair, x),
-        [lambda: (weights(), weights(1)), batch],
-        set(),
-    ),
     "prediction like the batch": (
         lambda p, x: (descend(p, x), predict(p, x)),
         [weights, batch],
         {0},
     ),
-    "prediction after the update": (
-        lambda p, x, y: (p := descend(p, x), predict(p, y)),
-        [weights, batch, batch],
-        {0},
-    ),
     "noised batch": (noised, [weights, batch], {0}),
-    "batch as a carry over layers": (through_layers, [stack, batch], {0}),
     "grad": (jax.grad(loss), [weights, batch], set()),
     "grad with an l2 term": (jax.grad(l2_loss), [weights, batch], set()),
     "grad with decay added by hand": (
@@ -307,6 +293,33 @@ CASES = {
     "preprocessing": (lambda b: tree_map(lambda x: (x - x.mean()) / 2, b), [weights], set()),
 }
 
+# These have neither an optimizer nor a gradient step, so they donate only what is packed.
+UPDATES = {
+    "ema alone": (average, [weights, weights], {0}),
+    "gradient accumulator": (
+        lambda total, p, x: tree_map(jnp.add, total, jax.grad(loss)(p, x)),
+        [weights, weights, batch],
+        {0},
+    ),
+    "gradients passed in": (sgd, [weights, weights], {0}),
+    "gradients between the states": (momentum_by_hand, [weights] * 3, {0, 2}),
+}
+
+# A result looks like the next value of the last argument, and is not.
+DOUBTFUL = {
+    "batch with one field changed": (with_targets, [weights, transitions]),
+    "batch through a solver": (repeated(jnp.multiply, lambda: jnp.ones(3)), [weights, batch]),
+    "batch as a carry over layers": (through_layers, [stack, batch]),
+    "prediction after the update": (
+        lambda p, x, y: (p := descend(p, x), predict(p, y)),
+        [weights, batch, batch],
+    ),
+}
+
+
+def packed_if_trees(args):
+    return [arg if isinstance(arg, jax.Array) else jf.pack(arg) for arg in args]
+
 
 def donated(jitted, *args):
     positional, _ = jitted.trace(*args).args_info
@@ -317,9 +330,29 @@ def donated(jitted, *args):
 @pytest.mark.parametrize(("fun", "makers", "expected"), CASES.values(), ids=CASES)
 def test_only_what_is_replaced_is_donated(fun, makers, expected, packed):
     args = [make() for make in makers]
-    if packed:
-        args = [arg if isinstance(arg, jax.Array) else jf.pack(arg) for arg in args]
-    assert donated(jf.jit(fun), *args) == expected
+    assert donated(jf.jit(fun), *(packed_if_trees(args) if packed else args)) == expected
+
+
+@pytest.mark.parametrize(("fun", "makers", "expected"), UPDATES.values(), ids=UPDATES)
+def test_an_update_is_a_train_step_only_if_it_is_packed(fun, makers, expected):
+    args = [make() for make in makers]
+    assert donated(jf.jit(fun), *args) == set()
+    assert donated(jf.jit(fun), *packed_if_trees(args)) == expected
+
+
+@pytest.mark.parametrize(("fun", "makers"), DOUBTFUL.values(), ids=DOUBTFUL)
+def test_a_wrong_guess_deletes_nothing(fun, makers):
+    state, *data = packed_if_trees([make() for make in makers])
+    step = jf.jit(fun)
+    for _ in range(4):
+        state, _ = step(state, *data)
+    assert not deleted(data)
+
+
+def test_a_step_uphill_on_packed_parameters_may_be_a_probe():
+    params = jf.pack(weights())
+    jf.jit(CASES["ascent"][0])(params, batch())
+    assert not deleted(params)
 
 
 @pytest.mark.parametrize("prepare", [lambda state: state, jf.pack], ids=["plain", "packed"])
@@ -343,14 +376,15 @@ def test_a_train_state_is_reused_in_place(prepare):
     tx = optax.sgd(0.1, 0.9)
     start = State.create(apply_fn=None, tx=tx, key=key, **jax.jit(model.init)(key, x))
     reference, fused = jax.jit(step), jf.jit(step)
-    expected = reference(reference(start, x), x)
-    first = fused(prepare(start), x)
-    compiled = fused.lower(first, x).compile().memory_analysis()
-    assert compiled.alias_size_in_bytes >= sum(leaf.nbytes for leaf in jax.tree.leaves(first))
-    second = fused(first, x)
-    assert deleted(first)
-    assert not deleted(x)
-    assert_trees_match(jf.unpack(second), expected, atol=1e-5)
+    expected = reference(reference(reference(start, x), x), x)
+    state = prepare(start)
+    compiled = fused.lower(state, x).compile().memory_analysis()
+    for _ in range(3):
+        before, state = addresses(state), fused(state, x)
+    assert addresses(state) == before
+    assert compiled.alias_size_in_bytes >= sum(leaf.nbytes for leaf in jax.tree.leaves(state))
+    assert not deleted((start.params, x))
+    assert_trees_match(jf.unpack(state), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -363,9 +397,9 @@ def test_a_train_state_is_reused_in_place(prepare):
     ids=["jit", "vmap", "grad"],
 )
 def test_a_call_on_tracers_donates_nothing(outer):
-    step, params = jf.jit(descend), weights()
-    step(weights(), batch())  # so that there is a warm path to avoid
-    assert_trees_match(outer(step)(params, batch()), outer(descend)(weights(), batch()))
+    step, params = jf.jit(descend), jf.pack(weights())
+    step(jf.pack(weights()), batch())  # so that there is a warm path to avoid
+    assert_trees_match(jf.unpack(outer(step)(params, batch())), outer(descend)(weights(), batch()))
     assert not deleted(params)
 
 
@@ -377,7 +411,7 @@ def test_donation_by_hand_replaces_the_automatic_kind():
 
 
 def test_keyword_arguments_are_donated_too():
-    params, x = weights(), batch()
+    params, x = jf.pack(weights()), batch()
     jf.jit(descend)(x=x, params=params)
     assert (deleted(params), deleted(x)) == (True, False)
 
@@ -391,7 +425,7 @@ def test_signatures_that_donate_differently_can_alternate():
         return descend(params, x) if train else jax.grad(loss)(params, x)
 
     for train in (True, False) * 3:
-        params = weights()
+        params = jf.pack(weights())
         step(params, batch(), train)
         assert deleted(params) == train
     assert traces == [True, False]
@@ -399,24 +433,28 @@ def test_signatures_that_donate_differently_can_alternate():
 
 @pytest.mark.parametrize("warm", [False, True], ids=["first call", "later call"])
 @pytest.mark.parametrize("alias", [lambda x: x, lambda x: jax.device_put(x, x.sharding)])
-def test_duplicate_buffers_just_work(alias, warm):
-    for fun in with_ema, distil:
-        step = jf.jit(fun)
+@pytest.mark.parametrize("by_hand", [False, True], ids=["packed", "by hand"])
+def test_duplicate_buffers_just_work(alias, warm, by_hand):
+    prepare = on_device if by_hand else jf.pack
+    for fun, numbers in (with_ema, (0, 1)), (distil, 0):
+        step = jf.jit(fun, donate_argnums=numbers if by_hand else None)
         if warm:
-            step(weights(), weights(), batch())
-        params = weights()
+            step(prepare(weights()), prepare(weights()), batch())
+        params = prepare(weights())
         other = tree_map(alias, params)
-        assert_trees_match(step(params, other, batch()), fun(weights(), weights(), batch()))
-    assert_trees_equal(other, weights())  # the teacher survives
+        result = jf.unpack(step(params, other, batch()))
+        assert_trees_match(result, fun(weights(), weights(), batch()))
+    assert_trees_equal(jf.unpack(other), weights())  # the teacher survives
 
 
 def test_an_rnn_may_start_h_and_c_from_one_array():
     step, zeros = jf.jit(truncated_bptt), jnp.zeros((3, 4))
     expected = truncated_bptt(weights(), (zeros, zeros), sequence())
-    params, state = step(weights(), (zeros, zeros), sequence())
-    assert_trees_match((params, state), expected, atol=1e-4)
-    step(params, state, sequence())
-    assert deleted(state)
+    state = step(weights(), (zeros, zeros), sequence())
+    assert_trees_match(state, expected, atol=1e-4)
+    for _ in range(2):
+        before, state = addresses(state), step(*state, sequence())
+    assert addresses(state) == before and not deleted(zeros)
 
 
 @pytest.mark.parametrize("make", [optax.contrib.prodigy, optax.contrib.dog])
@@ -427,19 +465,20 @@ def test_optimizers_whose_state_starts_as_the_params(make):
 
 
 def test_an_array_that_the_step_closes_over_survives():
-    anchor = weights()
-    jf.jit(lambda params, x: distil(params, anchor, x))(anchor, batch())
+    anchor = jf.pack(weights())
+    (bucket,) = jax.tree.leaves(anchor)
+    jf.jit(lambda params, x: descend(params, x * bucket[0]))(anchor, batch())
     assert not deleted(anchor)
 
 
 @pytest.mark.parametrize("warm", [False, True], ids=["first call", "later call"])
 def test_a_donated_argument_passed_again_is_named(warm):
-    step, params = jf.jit(descend), weights()
+    step, params = jf.jit(descend), jf.pack(weights())
     kept = jf.snapshot(params)
     step(params, batch())
     with pytest.raises(RuntimeError, match=r"params\['b'\].*snapshot.*donate_argnums=\(\)"):
         (step if warm else jf.jit(descend))(params, batch())
-    assert_trees_equal(kept, weights())
+    assert_trees_equal(jf.unpack(kept), weights())
 
 
 def test_a_donated_pack_cannot_be_read():

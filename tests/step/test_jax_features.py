@@ -70,7 +70,8 @@ class TestArguments:
             for _ in range(2):
                 params = prepare(make_params())
                 result = call(params)
-                assert type(result) is type(params) and not is_alive(params)
+                assert type(result) is type(params)
+                assert is_alive(params) != isinstance(params, jf.Packed)
                 assert_trees_match(jf.unpack(result), expected)
 
     def test_leaves_that_are_not_arrays_are_static_in_and_out(self):
@@ -323,18 +324,20 @@ def test_many_calls_leak_nothing(extra, calls):
     traces = []
     step = jf.jit(lambda params, x, extra: traces.append(None) or sgd(params, x))
 
-    def run(params, count):
+    params = step(jf.pack(make_params()), X, extra)
+
+    def run(count):
+        nonlocal params
         for _ in range(count):
             params = step(params, X, extra)
         jax.block_until_ready(params)
         gc.collect()
-        return params, len(jax.live_arrays()), tracemalloc.get_traced_memory()[0]
+        return len(jax.live_arrays()), tracemalloc.get_traced_memory()[0]
 
-    params = step(jf.pack(make_params()), X, extra)
     tracemalloc.start()
     try:
-        params, arrays_before, bytes_before = run(params, 100)
-        params, arrays, held = run(params, calls)
+        arrays_before, bytes_before = run(100)
+        arrays, held = run(calls)
     finally:
         tracemalloc.stop()
     assert len(traces) == 1 and arrays <= arrays_before

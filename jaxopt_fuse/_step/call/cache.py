@@ -1,4 +1,4 @@
-"""One `jax.jit` for each set of donated arguments and each shape of the sharding options.
+"""One `jax.jit` for each calling convention and each shape of the sharding options.
 
 `jax.jit` has to be told what to donate before it traces, and we know only after. So a trace that
 finds itself under the wrong one breaks off and hands its plan to the right one. The user's
@@ -11,17 +11,19 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from jaxopt_fuse._ir import Constant
 from jaxopt_fuse._packing.buffers import is_concrete
+from jaxopt_fuse._step.call.flat import Convention, for_each_leaf, make_convention
 from jaxopt_fuse._step.call.shardings import Shardings, fit, without_rules
-from jaxopt_fuse._step.call.signature import Arguments, Key
+from jaxopt_fuse._step.call.signature import Arguments
 from jaxopt_fuse._step.capture import mimic
+from jaxopt_fuse._step.donation.room import has_room, is_out_of_memory
 from jaxopt_fuse._step.plan import Plan
 from jaxopt_fuse._step.step import Step
 
 T = TypeVar("T")
-Donated = frozenset[Key]
 
 _MAX_ROUTES = 2048  # forgetting one costs at most a trace
 
@@ -31,9 +33,9 @@ class Unchecked(Exception):
 
 
 class _Variant(NamedTuple):
-    """The options of `jax.jit` that depend on the call."""
+    """The options of `jax.jit` that depend on the call. Without a convention it takes the trees."""
 
-    donated: Donated = frozenset()
+    convention: Convention | None = None
     in_shardings: Shardings | None = None
     out_shardings: Shardings | None = None
 
@@ -50,14 +52,16 @@ class _Attempt:
     """What `dispatch` and the traces that it sets off tell each other."""
 
     call: Arguments
+    returns_all: bool
     plan: Plan | None = None
+    variant: _Variant | None = None
 
 
-class Variants:
+class Cache:
     """The `jax.jit`s of one step.
 
     Attributes:
-      has_static_results: Whether some result has had a leaf that is not an array.
+      has_hidden_results: Whether some result has held a static leaf or a frozen object.
       closed_over: The arrays that the function last closed over, which must never be donated.
     """
 
@@ -69,17 +73,9 @@ class Variants:
         self._jitted = {self._latest: self._compile(self._latest)}  # which checks the options
         self._used: set[_Variant] = set()
         self._routes: dict[Hashable, _Variant] = {}
-        self.has_static_results = False
+        self._could_donate = self._is_short_of_memory = False
+        self.has_hidden_results = False
         self.closed_over: list[Any] = []
-
-    @property
-    def needs_routing(self) -> bool:
-        """Whether different signatures have needed different variants."""
-        return len(self._used) > 1
-
-    def latest(self, call: Arguments) -> Donated:
-        """What the `jax.jit` that was used last donates."""
-        return self._latest.donated | self._step.donated_by_hand(call)
 
     def clear(self) -> None:
         for jitted in list(self._jitted.values()):
@@ -88,19 +84,31 @@ class Variants:
         self._used.clear()
         self.closed_over = []
 
-    def dispatch(self, call: Arguments, action: Callable[[Any, Donated], T]) -> T:
-        """Apply `action` to the right `jax.jit` for `call` and to the arguments that it donates."""
-        route = self._route(call) if self.needs_routing else None
-        variant = self._routes.get(route) or self._first_guess(call)
-        attempt = _Attempt(call)
+    def would_fit_in_place(self, error: Exception) -> bool:
+        """Whether a call ran out of memory and, now that we know, would donate if made again."""
+        if not (self._could_donate and is_out_of_memory(error)) or self._is_short_of_memory:
+            return False
+        self._is_short_of_memory = True
+        return True
+
+    def dispatch(
+        self,
+        call: Arguments,
+        action: Callable[[Any, Convention | None], T],
+        *,
+        returns_all: bool = False,
+    ) -> T:
+        """Apply `action` to the right `jax.jit` for `call`, and to its convention."""
+        route = self._route(call, returns_all) if len(self._used) > 1 else None
+        variant = self._routes.get(route) or self._first_guess(call, returns_all)
+        attempt = _Attempt(call, returns_all)
         outer, self._local.attempt = getattr(self._local, "attempt", None), attempt
         try:
             while True:
                 if variant not in self._jitted:
                     self._jitted.setdefault(variant, self._compile(variant))
-                donated = variant.donated | self._step.donated_by_hand(call)
                 try:
-                    result = action(self._jitted[variant], donated)
+                    result = action(self._jitted[variant], variant.convention)
                     break
                 except _Redirect as redirect:
                     variant = redirect.variant
@@ -109,28 +117,31 @@ class Variants:
         self._latest = variant
         self._used.add(variant)
         if route is not None or attempt.plan is not None:
-            self._remember(route or self._route(call), variant)
+            if len(self._routes) >= _MAX_ROUTES:
+                self._routes.clear()
+            self._routes[route or self._route(call, returns_all)] = variant
         return result
 
-    def _remember(self, route: Hashable, variant: _Variant) -> None:
-        if len(self._routes) >= _MAX_ROUTES:
-            self._routes.clear()
-        self._routes[route] = variant
+    def _route(self, call: Arguments, returns_all: bool) -> Hashable:
+        leaves, treedef = self._step.hide_static_arguments(call).flatten()
+        return returns_all, treedef, *map(jax.typeof, leaves)
 
-    def _route(self, call: Arguments) -> Hashable:
-        hidden = self._step.hide_static_arguments(call)
-        leaves, treedef = jax.tree.flatten((hidden.args, hidden.kwargs))
-        return treedef, *map(jax.typeof, leaves)
-
-    def _first_guess(self, call: Arguments) -> _Variant:
+    def _first_guess(self, call: Arguments, returns_all: bool) -> _Variant:
+        guess = self._latest
+        if (convention := guess.convention) is not None:
+            is_unfit = convention.handed_back if returns_all else convention.returns_all
+            hidden = self._step.hide_static_arguments(call)
+            if is_unfit or convention.arguments != hidden.flatten()[1]:
+                guess = guess._replace(convention=None)
         given = self._step.options.jax_options.get("in_shardings")
         if given is None:
-            return self._latest
-        static_keys = self._step.static_keys(call)
-        dynamic = tuple(tree for key, tree in enumerate(call.args) if key not in static_keys)
+            return guess
         prefix = tuple(given) if isinstance(given, list) else given
-        fitted = fit(prefix, jax.tree.structure(dynamic), "in_shardings")
-        return self._latest._replace(in_shardings=fitted)
+        return guess._replace(in_shardings=fit(prefix, self._positional(call), "in_shardings"))
+
+    def _positional(self, call: Arguments) -> PyTreeDef:
+        """The structure that `in_shardings` describes."""
+        return jax.tree.structure(self._step.without_static_arguments(call).args)
 
     def _compile(self, variant: _Variant) -> Any:
         step = self._step
@@ -138,32 +149,52 @@ class Variants:
         @mimic(step.fun)
         def traced(*args: Any, **kwargs: Any) -> Any:
             call = Arguments(args, kwargs)
-            plan = self._plan_for_attempt(call)
-            given = step.options.jax_options.get("out_shardings")
-            fitted = None if given is None else fit(given, plan.result, "out_shardings")
-            if (needed := _Variant(plan.donated, variant.in_shardings, fitted)) != variant:
+            plan, needed = self._plan_attempt(call, variant.in_shardings)
+            if needed != variant:
                 raise _Redirect(needed)
-            self.has_static_results |= plan.has_static_results
+            self.has_hidden_results |= plan.has_hidden_results
             return plan.run(step.hide_static_arguments(call))
 
         options = dict(step.options.jax_options)
-        if variant.donated:
-            options["donate_argnums"] = sorted(k for k in variant.donated if isinstance(k, int))
-            options["donate_argnames"] = sorted(k for k in variant.donated if isinstance(k, str))
+        if variant.convention is not None:
+            return variant.convention.jit(traced, step.name, options)
         for name in options.keys() & {"in_shardings", "out_shardings"}:
             fitted = getattr(variant, name)
             options[name] = without_rules(options[name]) if fitted is None else fitted.tree
         return jax.jit(traced, **options)
 
-    def _plan_for_attempt(self, call: Arguments) -> Plan:
+    def _plan_attempt(self, call: Arguments, ins: Shardings | None) -> tuple[Plan, _Variant]:
         attempt = getattr(self._local, "attempt", None)
         if attempt is None:
             raise Unchecked
         if attempt.plan is None:
             step = self._step
             context = step.options.context(jax.tree.leaves(step.dynamic(attempt.call)))
-            attempt.plan = step.plan(call, context, donate=self._donate)
-            operands = (value for node in attempt.plan.graph.nodes for value in node.inputs)
+            plan = attempt.plan = step.plan(call, context, donate=self._donate)
+            operands = (value for node in plan.graph.nodes for value in node.inputs)
             constants = {value: value.data for value in operands if isinstance(value, Constant)}
             self.closed_over = [data for data in constants.values() if is_concrete(data)]
-        return attempt.plan
+            given = step.options.jax_options.get("out_shardings")
+            outs = None if given is None else fit(given, plan.result, "out_shardings")
+            attempt.variant = _Variant(self._convention(attempt, plan, ins, outs), ins, outs)
+        return attempt.plan, attempt.variant
+
+    def _convention(
+        self, attempt: _Attempt, plan: Plan, ins: Shardings | None, outs: Shardings | None
+    ) -> Convention | None:
+        if plan.reuse is None:
+            return None
+        call = self._step.hide_static_arguments(attempt.call)
+        state = plan.reuse.state
+        if not state.is_train_step:
+            self._could_donate |= bool(state.updated)
+            leaves, _ = call.flatten()
+            replaced = [leaves[index] for index in plan.reuse.successors]
+            if not state.updated or (not self._is_short_of_memory and has_room(replaced)):
+                return None
+        try:
+            each_in = for_each_leaf(ins, self._positional(attempt.call))
+            each_out = for_each_leaf(outs, plan.result)
+        except ValueError:
+            return None  # for `jax.jit` to explain
+        return make_convention(plan, call, each_in, each_out, returns_all=attempt.returns_all)

@@ -2,8 +2,11 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+
+import jax
+from jax.tree_util import PyTreeDef
 
 Key = int | str  # a position, or a keyword
 
@@ -13,6 +16,9 @@ class Arguments:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    def __getitem__(self, key: Key) -> Any:
+        return self.kwargs[key] if isinstance(key, str) else self.args[key]
+
     def items(self) -> Iterator[tuple[Key, Any]]:
         """Every argument, in the order in which JAX flattens them."""
         yield from enumerate(self.args)
@@ -20,6 +26,9 @@ class Arguments:
 
     def values(self) -> list[Any]:
         return [value for _, value in self.items()]
+
+    def flatten(self) -> tuple[list[Any], PyTreeDef]:
+        return jax.tree.flatten((self.args, self.kwargs))
 
     def apply(self, fun: Callable[..., Any]) -> Any:
         return fun(*self.args, **self.kwargs)
@@ -45,6 +54,13 @@ class Signature:
         if isinstance(key, str):
             return key
         return self._positional[key] if key < len(self._positional) else f"args[{key}]"
+
+    def donating(self, keys: Sequence[Key]) -> dict[str, tuple[Key, ...]]:
+        """The options of `jax.jit` that donate these arguments."""
+        numbers, names = (tuple(x for x in keys if isinstance(x, kind)) for kind in (int, str))
+        if not names:
+            return {"donate_argnums": numbers}
+        return {"donate_argnames": names} | ({"donate_argnums": numbers} if numbers else {})
 
     def select(
         self, numbers: int | Iterable[int] | None, names: str | Iterable[str] | None

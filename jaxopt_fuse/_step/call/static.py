@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from jax.extend.core import valid_jaxtype
 from jax.tree_util import PyTreeDef
 
-from jaxopt_fuse._packing.packed import Packed
+from jaxopt_fuse._step.objects.equinox import inside_modules
 
 
 @jax.tree_util.register_static
@@ -66,11 +65,9 @@ def find_statics(leaves: Sequence[Any], treedef: PyTreeDef) -> list[bool]:
     odd = {kind for kind in kinds if not _is_array_type(kind)}
     if not odd:
         return [False] * len(leaves)
-    equinox = sys.modules.get("equinox")
-    inside = _inside(treedef, equinox.Module) if equinox else [False] * len(leaves)
     return [
         type(leaf) in odd and not _is_traceable(leaf, in_module)
-        for leaf, in_module in zip(leaves, inside, strict=True)
+        for leaf, in_module in zip(leaves, inside_modules(treedef), strict=True)
     ]
 
 
@@ -85,23 +82,3 @@ def _is_traceable(leaf: Any, in_module: bool) -> bool:
     if isinstance(leaf, bool | int | float | complex):
         return not in_module
     return isinstance(leaf, jax.Array) or (not isinstance(leaf, str) and valid_jaxtype(leaf))
-
-
-@functools.lru_cache(maxsize=32)
-def _inside(treedef: PyTreeDef, container: type) -> Sequence[bool]:
-    """For each leaf, whether a node of type `container` is above it."""
-    flags: list[bool] = []
-    pending = [treedef]
-    while pending:
-        part = pending.pop()
-        kind, data = part.node_data() or (object, None)
-        if kind is Packed and data is not None:
-            plain = _inside(data.treedef, container)
-            loose = [plain[index] for index in data.loose]
-            is_flat = part.num_leaves == len(data.buckets) + len(loose)
-            flags += [False] * len(data.buckets) + loose if is_flat else [False] * part.num_leaves
-        elif kind is object or issubclass(kind, container):
-            flags += [kind is not object] * part.num_leaves
-        else:
-            pending += reversed(part.children())
-    return flags

@@ -32,7 +32,7 @@ def run_eagerly(fun: Callable[..., Any], call: Arguments) -> Any:
         [_describe(leaf) for leaf in leaves],
         Part(0, treedef),
     )
-    return rebuild(captured.result, leaves, choose_layouts(captured, {}))
+    return rebuild(captured.result, leaves, choose_layouts(captured, None, {}))
 
 
 def _describe(leaf: Any) -> Any:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from jaxopt_fuse._ir import Graph, Node, Scan, Value, bodies, body, literal
 from jaxopt_fuse._ir.primitives import CALLS, REARRANGING
-from jaxopt_fuse._step.donation.recurrence import is_recurrent
 
 OTHER = -1  # stands for whatever is not linear in an argument
 
@@ -27,13 +26,13 @@ class Flow:
     """A value as a weighted sum of argument leaves, by position, and of `OTHER`.
 
     Attributes:
-      root: The one leaf that this value is rearranged from or, if `recurrent`, that started the
-        RNN which it is the final state of.
+      root: The one leaf that this value is rearranged from or, if `carried`, that started the
+        scan which it is the final carry of.
     """
 
     terms: Mapping[int, float]
     root: int | None = None
-    recurrent: bool = False
+    carried: bool = False
 
     @property
     def weight(self) -> float:
@@ -70,8 +69,10 @@ def _apply(node: Node, operands: list[Flow]) -> Sequence[Flow]:
     if op in ("select_n", "clamp", "max", "min"):
         cases = list(zip(node.inputs, operands, strict=True))[op == "select_n" :]
         return [_richest(flow for value, flow in cases if not _is_scalar(value, node))]
+    if op == "dynamic_update_slice" or op.startswith("scatter"):
+        return [Flow({**operands[0].terms, OTHER: UNKNOWN})]
     if op in REARRANGING and operands:
-        origins = {(flow.root, flow.recurrent) for flow in operands}
+        origins = {(flow.root, flow.carried) for flow in operands}
         return (
             [Flow(_OPAQUE.terms, *origins.pop())] * len(node.outputs) if len(origins) == 1 else ()
         )
@@ -91,8 +92,6 @@ def _apply_bodies(node: Node, operands: list[Flow]) -> Sequence[Flow]:
     scan = Scan.of(node)
     consts, init, xs = scan.split_inputs(operands)
     carry, _ = scan.split_outputs(_through(scan.body, [*consts, *init, *(_OPAQUE for _ in xs)]))
-    if not is_recurrent(scan):
-        return carry
     return [Flow(last.terms, first.root, True) for first, last in zip(init, carry, strict=True)]
 
 
@@ -105,7 +104,7 @@ def _richest(cases: Iterable[Flow]) -> Flow:
     """Of a choice between an update and skipping it, the update."""
     return max(
         cases,
-        key=lambda flow: (flow.recurrent, len(flow.terms), flow.root is not None),
+        key=lambda flow: (flow.carried, len(flow.terms), flow.root is not None),
         default=_OPAQUE,
     )
 

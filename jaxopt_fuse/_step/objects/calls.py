@@ -7,17 +7,16 @@ has the structure of its argument, so donation needs no rule of its own.
 
 import dataclasses
 import operator
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.tree_util import PyTreeDef
 
-from jaxopt_fuse._step.call.shardings import AsArguments, is_none, is_rule
+from jaxopt_fuse._step.call.shardings import AsArguments
 from jaxopt_fuse._step.call.signature import Arguments, Key
 from jaxopt_fuse._step.capture import mimic
-from jaxopt_fuse._step.mutation import require_no_lost_changes
+from jaxopt_fuse._step.mutation import call_guarded
+from jaxopt_fuse._step.objects.freezing import Freezer, broadcast, flax_nnx, is_whole, nodes, thaw
 from jaxopt_fuse._step.objects.frozen import Frozen, Outline, is_frozen
 from jaxopt_fuse._step.step import Step
 
@@ -32,23 +31,12 @@ class _Outcome:
     graphdefs: tuple[Any, ...] | None
 
 
-def holds_objects(trees: Iterable[Any], *, in_states: bool = False) -> bool:
-    """Whether `trees` hold an nnx object. An `nnx.State` is plain data unless `in_states`."""
-    nnx = sys.modules.get("flax.nnx")
-    if nnx is None:
-        return False
-    objects = nnx.Pytree, nnx.Variable
-    ends = objects if in_states else (*objects, nnx.State)
-    nodes = jax.tree.leaves(trees, is_leaf=lambda node: isinstance(node, ends))
-    return any(issubclass(kind, objects) for kind in set(map(type, nodes)))
-
-
 def purify(step: Step) -> Step:
     """The step that takes frozen objects, and returns their new state beside the user's result."""
 
     @mimic(step.fun)
     def pure(*args: Any, **kwargs: Any) -> Any:
-        with _nnx().update_context(_TAG):
+        with flax_nnx().update_context(_TAG):
             return _run_thawed(step, Arguments(args, kwargs))
 
     options = dict(step.options.jax_options)
@@ -59,17 +47,17 @@ def purify(step: Step) -> Step:
 
 def freeze(step: Step, call: Arguments) -> Arguments:
     """`call` as `purify(step)` takes it. The objects are not touched."""
-    with _nnx().split_context() as context:
-        return _Freezer(context).arguments(step, call)
+    with flax_nnx().split_context() as context:
+        return _freeze_arguments(Freezer(context), step, call)
 
 
 def call_with_objects(step: Step, call: Arguments, pure: Callable[..., Any]) -> Any:
     """Call `pure`, which stands for `purify(step)`, and carry out the changes that it reports."""
-    nnx = _nnx()
+    nnx = flax_nnx()
     with nnx.update_context(_TAG):
         with nnx.split_context(_TAG) as context:
-            freezer = _Freezer(context)
-            frozen = freezer.arguments(step, call)
+            freezer = Freezer(context)
+            frozen = _freeze_arguments(freezer, step, call)
         states, outcome, result = frozen.apply(pure)
         if outcome.graphdefs is None:
             for variables, state in zip(freezer.holders, states, strict=True):
@@ -79,14 +67,14 @@ def call_with_objects(step: Step, call: Arguments, pure: Callable[..., Any]) -> 
         with nnx.merge_context(_TAG, False) as context:
             for graphdef, old, new in zip(outcome.graphdefs, freezer.frozen, states, strict=True):
                 context.unflatten(graphdef, list((new or old).values))
-            return _thaw(context, result)
+            return thaw(context, result)
 
 
 def copy_objects(step: Step, call: Arguments) -> Arguments:
     """`call`, with objects of its own that share the arrays."""
     frozen = freeze(step, call)
-    with _nnx().merge_context() as context:
-        return _map_dynamic(step, frozen, lambda _, tree: _thaw(context, tree))
+    with flax_nnx().merge_context() as context:
+        return _map_dynamic(step, frozen, lambda _, tree: thaw(context, tree))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,12 +100,13 @@ class _Thawed:
 
 
 def _run_thawed(step: Step, frozen: Arguments) -> tuple[list[Frozen | None], _Outcome, Any]:
-    with _nnx().merge_context(_TAG, True) as context:
-        call = _map_dynamic(step, frozen, lambda _, tree: _thaw(context, tree))
+    with flax_nnx().merge_context(_TAG, True) as context:
+        call = _map_dynamic(step, frozen, lambda _, tree: thaw(context, tree))
     objects = list(_find_thawed(step, frozen, call))
-    result = _call_guarded(step, call)
-    with _nnx().split_context(_TAG) as context:
-        freezer = _Freezer(context)
+    # Only objects can be changed in place, not the lists and dictionaries around them.
+    result = call_guarded(step.fun, call, step.named(call), may_change=is_whole)
+    with flax_nnx().split_context(_TAG) as context:
+        freezer = Freezer(context)
         pairs = [(thawed, freezer.one(thawed.node, thawed.rule)) for thawed in objects]
         result = freezer.tree(result, step.options.jax_options.get("out_shardings"))
     only_values_changed = (
@@ -133,65 +122,18 @@ def _find_thawed(step: Step, frozen: Arguments, call: Arguments) -> Iterator[_Th
     static_keys, donated = step.static_keys(call), step.donated_by_hand(call)
     prefixes = _argument_shardings(step, call)
     for (key, tree), given in zip(call.items(), frozen.values(), strict=True):
-        if key in static_keys or not any(map(is_frozen, _nodes(given))):
+        if key in static_keys or not any(map(is_frozen, nodes(given))):
             continue
-        rules = _broadcast(prefixes.get(key), tree)
-        for node, old, rule in zip(_nodes(tree), _nodes(given), rules, strict=True):
+        rules = broadcast(prefixes.get(key), tree)
+        for node, old, rule in zip(nodes(tree), nodes(given), rules, strict=True):
             if is_frozen(old):
                 before = jax.tree.flatten(list(old.values))
                 yield _Thawed(node, old.outline, before, rule, key in donated)
 
 
-def _call_guarded(step: Step, call: Arguments) -> Any:
-    """Only objects can be changed in place, not the lists and dictionaries around them."""
-    static_keys = step.static_keys(call)
-    before = {key: _nodes(tree) for key, tree in call.items() if key not in static_keys}
-    result = call.apply(step.fun)
-    for key, tree in call.items():
-        if key in before:
-            name = step.signature.name(key)
-            require_no_lost_changes(name, tree, before[key], _nodes(result), is_leaf=_is_object)
-    return result
-
-
-class _Freezer:
-    """Freezes objects in turn. `holders` has the variables and bare arrays of each of `frozen`."""
-
-    def __init__(self, context: Any) -> None:
-        self._context = context
-        self.frozen: list[Frozen] = []
-        self.holders: list[Sequence[Any]] = []
-
-    def arguments(self, step: Step, call: Arguments) -> Arguments:
-        prefixes = _argument_shardings(step, call)
-        return _map_dynamic(step, call, lambda key, tree: self.tree(tree, prefixes.get(key)))
-
-    def tree(self, tree: Any, prefix: Any) -> Any:
-        nodes, treedef = _flatten(tree, _is_object)
-        if not any(map(_is_object, nodes)):
-            return tree
-        pairs = zip(nodes, _broadcast(prefix, tree), strict=True)
-        return treedef.unflatten(self.one(x, rule) if _is_object(x) else x for x, rule in pairs)
-
-    def one(self, node: Any, rule: Any) -> Frozen:
-        graphdef, state = self._context.flatten(node)
-        variable = _nnx().Variable
-        values = [x.get_raw_value() if isinstance(x, variable) else x for x in state.leaves]
-        shardings = None
-        if rule is not None:
-            shardings = tuple(rule.map_prefix(*pair) if is_rule(rule) else rule for pair in state)
-        self.holders.append(state.leaves)
-        self.frozen.append(Frozen(Outline(graphdef, tuple(state.paths), shardings), values))
-        return self.frozen[-1]
-
-
-def _thaw(context: Any, tree: Any) -> Any:
-    nodes, treedef = _flatten(tree, is_frozen)
-    if not any(map(is_frozen, nodes)):
-        return tree
-    return treedef.unflatten(
-        context.unflatten(x.outline.graphdef, list(x.values)) if is_frozen(x) else x for x in nodes
-    )
+def _freeze_arguments(freezer: Freezer, step: Step, call: Arguments) -> Arguments:
+    prefixes = _argument_shardings(step, call)
+    return _map_dynamic(step, call, lambda key, tree: freezer.tree(tree, prefixes.get(key)))
 
 
 def _argument_shardings(step: Step, call: Arguments) -> dict[Key, Any]:
@@ -203,13 +145,6 @@ def _argument_shardings(step: Step, call: Arguments) -> dict[Key, Any]:
     return dict.fromkeys(positions, given)
 
 
-def _broadcast(prefix: Any, tree: Any) -> list[Any]:
-    """The entry of `prefix` for each of `_nodes(tree)`."""
-    entries, treedef = _flatten(prefix, is_none)
-    pairs = zip(entries, treedef.flatten_up_to(tree), strict=True)
-    return [entry for entry, part in pairs for _ in _nodes(part)]
-
-
 def _map_dynamic(step: Step, call: Arguments, change: Callable[[Key, Any], Any]) -> Arguments:
     """Always in the same order, because later objects refer to the parts of earlier ones."""
     static_keys = step.static_keys(call)
@@ -219,23 +154,4 @@ def _map_dynamic(step: Step, call: Arguments, change: Callable[[Key, Any], Any])
 
 def _are_assignable(holders: Sequence[Any]) -> bool:
     """Whether each is a variable that holds its value itself, rather than in a `jax.Ref`."""
-    return all(isinstance(holder, _nnx().Variable) and not holder.ref for holder in holders)
-
-
-def _flatten(tree: Any, is_leaf: Callable[[Any], bool]) -> tuple[list[Any], PyTreeDef]:
-    return jax.tree.flatten(tree, is_leaf)
-
-
-def _nodes(tree: Any) -> list[Any]:
-    """The leaves of `tree`, where an object, frozen or not, is one leaf."""
-    return jax.tree.leaves(tree, is_leaf=lambda node: is_frozen(node) or _is_object(node))
-
-
-def _is_object(node: Any) -> bool:
-    nnx = _nnx()
-    return isinstance(node, (nnx.Pytree, nnx.Variable))
-
-
-def _nnx() -> Any:
-    """Whoever has made an nnx object has imported the module."""
-    return sys.modules["flax.nnx"]
+    return all(isinstance(holder, flax_nnx().Variable) and not holder.ref for holder in holders)

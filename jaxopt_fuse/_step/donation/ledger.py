@@ -1,0 +1,151 @@
+"""Keeps track of which arrays a function returned, and of whether its caller lets go of them.
+
+A plain array is consumed only if the function returned it, and its predecessor, which the function
+also returned, is gone. Weak references tell both. Reference counts then tell when the caller
+departs from its habit: `best = state` gives the state one more holder than it had on the calls
+that were safe. Counts are only ever compared with earlier counts, so it doesn't matter how many
+references an interpreter or a wrapper adds to each call.
+"""
+
+import dataclasses
+import functools
+import itertools
+import operator
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jaxopt_fuse._packing.buffers import explain_deletion
+
+_NOTHING = itertools.repeat(None)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Slots:
+    """The donated inputs of a program.
+
+    Attributes:
+      paths: For each, the positions among the reference counts of itself and its containers.
+      expendable: For each, whether it is consumed unless somebody is seen to keep it.
+    """
+
+    paths: Sequence[Sequence[int]]
+    expendable: Sequence[bool]
+
+
+class _Habit(NamedTuple):
+    """What the caller did with the earlier values of one leaf.
+
+    Attributes:
+      holders: The number of references to the latest, or None if the caller made it.
+      released: The numbers of references that values had which were gone by the next call.
+      kept: The same of those that were not.
+    """
+
+    holders: int | None = None
+    released: frozenset[int] = frozenset()
+    kept: frozenset[int] = frozenset()
+
+
+@functools.lru_cache(maxsize=1024)
+def _judge(habit: _Habit, is_gone: bool, holders: int, expendable: bool) -> tuple[bool, _Habit]:
+    """Whether to consume a value that we returned, given whether the one before it `is_gone`."""
+    before, released, kept = habit
+    if before is not None:
+        released, kept = (released | {before}, kept) if is_gone else (released, kept | {before})
+    fewest = min(released, default=holders)
+    is_usual = holders <= fewest or (holders in released and holders not in kept)
+    has_let_go = before is not None and is_gone
+    return is_usual and (expendable or has_let_go), _Habit(holders, released, kept)
+
+
+@dataclasses.dataclass(slots=True)
+class Verdict:
+    """What to do with the donated inputs of one call.
+
+    Attributes:
+      spared: The slots whose arrays must outlive the call.
+      is_ours: Whether the function returned each of the others, which then share no buffer.
+      stands_for: What was seen of the call, if seeing the same again leads to the same verdict.
+    """
+
+    slots: Slots
+    spared: list[int]
+    is_ours: bool
+    habits: list[_Habit]
+    stands_for: tuple[Any, ...] | None = None
+
+
+@dataclasses.dataclass(slots=True)
+class _Receipt:
+    """One call: weak references to what it was given and what it returned, slot by slot."""
+
+    verdict: Verdict
+    given: Sequence[Any]
+    returned: Sequence[Any]
+    watch: Any  # removes this receipt when its first result is gone
+
+
+class Ledger:
+    """The calls of one function whose results are alive. It keeps no array alive."""
+
+    def __init__(self) -> None:
+        self._receipts: dict[int, _Receipt] = {}
+        self._latest: _Receipt | None = None
+
+    def review(self, slots: Slots, arrays: Sequence[Any], counts: Sequence[int]) -> Verdict:
+        """Decide about `arrays`. In a steady loop this runs no Python code for each of them."""
+        receipt = self._receipts.get(id(arrays[0]), self._latest)
+        seen = None
+        if receipt is not None and receipt.verdict.slots is slots:
+            ours = list(map(operator.is_, arrays, map(operator.call, receipt.returned)))
+            gone = list(map(operator.is_, map(operator.call, receipt.given), _NOTHING))
+            seen = ours, gone, counts
+            if seen == receipt.verdict.stands_for:
+                return receipt.verdict
+        verdict = self._review_each(slots, arrays, counts)
+        if receipt is not None and seen is not None and verdict.habits == receipt.verdict.habits:
+            is_aligned = seen[0] == [habit.holders is not None for habit in verdict.habits]
+            verdict.stands_for = seen if is_aligned else None
+        return verdict
+
+    def record(self, verdict: Verdict, given: Sequence[Any], returned: Sequence[Any]) -> None:
+        """Note a call that has been made."""
+        before: list[Any]
+        try:
+            before = list(map(weakref.ref, given))
+        except TypeError:  # a Python or NumPy scalar
+            before = [weakref.ref(x) if type(x).__weakrefoffset__ else _gone for x in given]
+        receipts, key = self._receipts, id(returned[0])
+        watch = weakref.ref(returned[0], functools.partial(receipts.pop, key))
+        receipts.pop(id(given[0]), None)  # an array that comes a second time is the caller's
+        after = list(map(weakref.ref, returned))
+        self._latest = receipts[key] = _Receipt(verdict, before, after, watch)
+
+    def _review_each(self, slots: Slots, arrays: Sequence[Any], counts: Sequence[int]) -> Verdict:
+        found = (self._latest, *map(self._receipts.get, map(id, arrays)))
+        origins = {
+            id(result()): (habit, given())
+            for receipt in {id(x): x for x in found if x is not None}.values()
+            for result, given, habit in zip(
+                receipt.returned, receipt.given, receipt.verdict.habits, strict=True
+            )
+        }
+        verdict = Verdict(slots, [], True, [])
+        for slot, array in enumerate(arrays):
+            consume, habit = slots.expendable[slot], _Habit()
+            if id(array) in origins:
+                habit, previous = origins[id(array)]
+                holders = sum(map(counts.__getitem__, slots.paths[slot]))
+                consume, habit = _judge(habit, previous is None, holders, consume)
+                explain_deletion(previous)
+            elif consume:
+                verdict.is_ours = False
+            verdict.habits.append(habit)
+            if not consume:
+                verdict.spared.append(slot)
+        return verdict
+
+
+def _gone() -> None:
+    """Stands for a weak reference to a value that can't have one."""
