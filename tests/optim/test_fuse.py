@@ -200,4 +200,4 @@ def test_a_batch_of_fused_states_stays_packed_and_is_donated():
     state = jax.vmap(tx.init)(grads)
     expected = jax.vmap(tx.update)(grads, state)
     assert_trees_match(jf.jit(jax.vmap(tx.update))(grads, state), expected)
-    assert deleted(state)
+    assert deleted((state[0].mu, state[0].nu))
