@@ -54,3 +54,20 @@ CALLS = frozenset(
     closed_call custom_jvp_call custom_vjp_call eval_jaxpr jit remat2 shard_map
     """.split()  # noqa: SIM905
 )
+
+# Running one of these again in its place gives the same result, if all in its bodies do and it
+# has no `dropout_rate`: a vendor's kernel draws that mask from a counter of its own.
+REPEATABLE = (
+    PURE
+    | CALLS
+    | frozenset(
+        """
+    all_gather axis_index cholesky cond cumlogsumexp custom_linear_solve custom_partitioning
+    custom_vmap_call dot_product_attention_bwd_wrapper dot_product_attention_fp8_bwd_wrapper
+    dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd_wrapper fft lu name
+    optimization_barrier platform_index pmax pmin ppermute psum psum_invariant reduce_window_max
+    reduce_window_min reduce_window_sum reshard scaled_matmul_wrapper scan scatter scatter-add
+    scatter_add sharding_constraint sort top_k triangular_solve while
+    """.split()  # noqa: SIM905
+    )
+)

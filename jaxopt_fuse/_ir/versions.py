@@ -39,12 +39,22 @@ def has_effects(equation: Any) -> bool:
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
 
 
-def is_transposed(source: SourceInfo) -> bool:
-    """Whether reverse-mode differentiation wrote this equation as part of a backward pass."""
-    return any(
+def count_transposes(source: SourceInfo) -> int:
+    """How many backward passes, one inside another, this equation was written for."""
+    return sum(
         entry.name == "transpose" and type(entry).__name__ == "Transform"
         for entry in source.name_stack.stack
     )
+
+
+def is_transposed(source: SourceInfo) -> bool:
+    """Whether reverse-mode differentiation wrote this equation as part of a backward pass."""
+    return count_transposes(source) > 0
+
+
+def is_recomputed(source: SourceInfo) -> bool:
+    """Whether this equation repeats the forward pass, in the backward pass of a checkpoint."""
+    return any(entry.name == "rematted_computation" for entry in source.name_stack.stack)
 
 
 def on_read_of_deleted(array: Any, refuse: Callable[[], None]) -> None:

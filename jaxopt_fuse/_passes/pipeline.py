@@ -1,9 +1,10 @@
 """Runs the passes in order, and carries on without one that fails."""
 
 import dataclasses
+import functools
 import importlib
 import warnings
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from jaxopt_fuse._ir import Graph, may_be_partitioned, verify, walk
 from jaxopt_fuse._passes.record import Context, UserError
@@ -40,13 +41,26 @@ def optimize(graph: Graph, passes: Collection[str], context: Context) -> Graph:
     context = dataclasses.replace(
         context, auto_sharded=context.auto_sharded or _is_auto_sharded(graph)
     )
-    for name in PASSES:
-        if name in passes or (name == "budget" and context.memory_budget is not None):
-            run = importlib.import_module(f"jaxopt_fuse._passes.{name}").run
-            attempt = dataclasses.replace(context, pass_name=name, decisions=[])
-            graph = _attempt(run, graph, attempt)
-            context.decisions.extend(attempt.decisions)
-    return graph
+    wanted = {*passes, *(["budget"] if context.memory_budget is not None else [])}
+    return _run([name for name in PASSES if name in wanted], graph, context)
+
+
+def _run(names: Sequence[str], graph: Graph, context: Context) -> Graph:
+    if not names:
+        return graph
+    name, later = names[0], names[1:]
+    module = importlib.import_module(f"jaxopt_fuse._passes.{name}")
+    run = module.run
+    if name == "budget" and isinstance(context.memory_budget, int):
+        # Bytes are measured on the finished program, so this pass runs the later ones itself.
+        # It may do without `loops`, which spends memory to save time.
+        thrifty = functools.partial(_run, [other for other in later if other != "loops"])
+        finish = functools.partial(_run, later) if "loops" in later else thrifty
+        run, later = functools.partial(module.meet, finish=finish, thrifty=thrifty), ()
+    attempt = dataclasses.replace(context, pass_name=name, decisions=[])
+    graph = _attempt(run, graph, attempt)
+    context.decisions.extend(attempt.decisions)
+    return _run(later, graph, context)
 
 
 def _attempt(run: Pass, graph: Graph, context: Context) -> Graph:

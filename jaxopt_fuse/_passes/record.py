@@ -31,11 +31,15 @@ class Context:
     Attributes:
       platform: "cpu", "gpu" or "tpu". It may guide costs, never correctness.
       auto_sharded: Whether XLA may partition values in ways that their types do not show.
+      donated: The positions of the graph's inputs that the call donates.
+      shardings: Where each input lies, or None where that is not known. Empty if none is.
     """
 
     platform: str = "cpu"
     auto_sharded: bool = False
     memory_budget: int | str | None = None
+    donated: tuple[int, ...] = ()
+    shardings: tuple[Any, ...] = ()
     pass_name: str = ""
     decisions: list[Decision] = dataclasses.field(default_factory=list)
 

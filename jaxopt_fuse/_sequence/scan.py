@@ -11,18 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_fuse._passes.budget.blocks import scan_blocks
-from jaxopt_fuse._passes.budget.plan import (
-    Budget,
-    Plan,
-    check_budget,
-    choose_plan,
-    least_bytes,
-    longest_block,
-    unmet_budget,
-)
+from jaxopt_fuse._passes.budget.plan import Budget, Costs, Plan, check_budget, longest_block
 from jaxopt_fuse._sequence.lengths import Lengths
 from jaxopt_fuse._sequence.ops import sequence_reverse
-from jaxopt_fuse._sequence.scan_costs import scan_costs
+from jaxopt_fuse._sequence.scan_budget import Choice, scan_within
+from jaxopt_fuse._sequence.scan_costs import scan_costs, sqrt_plan
 from jaxopt_fuse._sequence.scan_rows import Rows, is_shared, row_lengths
 
 Carry = TypeVar("Carry")
@@ -68,7 +61,7 @@ def scan(
             in bytes, and is 1 otherwise.
         lengths: The count of valid steps in each row, of shape `(B,)`. New values never recompile.
         memory_budget: `None`, `"sqrt"` for one level of blocks, or the most bytes of temporary
-            memory the loop may take, not counting `xs` and its gradient.
+            memory that the loop's gradient may take, compiled on its own.
 
     Returns:
         The last carry and the stacked outputs.
@@ -115,7 +108,6 @@ class _Options:
     unroll: int | bool | None
     budget: Budget
     is_pure: bool
-    is_flipped: bool = False
 
 
 def _compiled_scan(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -126,19 +118,46 @@ def _compiled_scan(f: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _scan(f: Callable[..., Any], options: _Options, init: Any, xs: Any, lengths: Any) -> Any:
+    if options.budget is None:
+        return _run(f, options, (_skippable_block(options.steps),), init, xs, lengths)
+    costs = _costs(f, options, init, xs, lengths)
+    min_depth = int(lengths is not None)  # only blocks can be skipped
+    if options.budget == "sqrt":
+        return _run(f, options, sqrt_plan(costs, min_depth), init, xs, lengths)
+
+    def run(step: Callable[..., Any], choice: Choice, *arguments: Any) -> Any:
+        chosen = dataclasses.replace(options, budget="sqrt") if choice.as_sqrt else options
+        return _run(step, chosen, choice.plan, *arguments)
+
+    return scan_within(options.budget, costs, min_depth, run, f, (init, xs, lengths))
+
+
+def _costs(f: Callable[..., Any], options: _Options, init: Any, xs: Any, lengths: Any) -> Costs:
     if lengths is None:
-        plan = _plan(f, options, init, xs, has_rows=False)
+        return scan_costs(f, init, xs, options.steps, is_flipped=False)
+    step = Rows.of(lengths, init, xs).freeze(f)
+    items = jnp.arange(options.steps, dtype=jnp.int32), xs
+    return scan_costs(step, init, items, options.steps, is_flipped=_must_flip(options, init))
+
+
+def _run(
+    f: Callable[..., Any], options: _Options, plan: Plan, init: Any, xs: Any, lengths: Any
+) -> Any:
+    if lengths is None:
         return _Loop(f, options).run(plan, init, xs, options.steps)
-    if options.reverse and any(is_shared(c.shape, c.dtype) for c in jax.tree.leaves(init)):
-        return _scan_flipped(f, options, init, xs, lengths)
+    if _must_flip(options, init):
+        return _run_flipped(f, options, plan, init, xs, lengths)
     rows = Rows.of(lengths, init, xs)
-    step, items = rows.freeze(f), (jnp.arange(options.steps, dtype=jnp.int32), xs)
-    plan = _plan(step, options, init, items, has_rows=True)
-    return _Loop(step, options, rows).run(plan, init, items, options.steps)
+    items = jnp.arange(options.steps, dtype=jnp.int32), xs
+    return _Loop(rows.freeze(f), options, rows).run(plan, init, items, options.steps)
 
 
-def _scan_flipped(
-    f: Callable[..., Any], options: _Options, init: Any, xs: Any, lengths: Any
+def _must_flip(options: _Options, init: Any) -> bool:
+    return options.reverse and any(is_shared(c.shape, c.dtype) for c in jax.tree.leaves(init))
+
+
+def _run_flipped(
+    f: Callable[..., Any], options: _Options, plan: Plan, init: Any, xs: Any, lengths: Any
 ) -> Any:
     """Scan in reverse with all rows starting together, so each sees a shared carry from new."""
     for path, x in jax.tree.leaves_with_path(xs):
@@ -151,8 +170,8 @@ def _scan_flipped(
     def flip(tree: Any) -> Any:
         return jax.tree.map(lambda x: sequence_reverse(x, lengths), tree)
 
-    forward = dataclasses.replace(options, reverse=False, is_flipped=True)
-    carry, ys = _scan(f, forward, init, flip(xs), lengths)
+    forward = dataclasses.replace(options, reverse=False)
+    carry, ys = _run(f, forward, plan, init, flip(xs), lengths)
     return carry, flip(ys)
 
 
@@ -214,20 +233,6 @@ class _Loop:
         if jax.default_backend() != "gpu" or isinstance(self.options.budget, int):
             return 1
         return next((n for n in _GPU_UNROLLS if steps % n == 0), 4) if is_recurrent else 1
-
-
-def _plan(step: Callable[..., Any], options: _Options, init: Any, xs: Any, has_rows: bool) -> Plan:
-    if options.budget is None:
-        return (_skippable_block(options.steps),)
-    costs = scan_costs(step, init, xs, options.steps, is_flipped=options.is_flipped)
-    if options.budget == "sqrt":  # with no bound to keep, don't plan for a copy that may not occur
-        costs = dataclasses.replace(costs, uneven=0)
-    min_depth = int(has_rows)  # only blocks can be skipped
-    plan = choose_plan(costs, options.budget, min_depth=min_depth)
-    if plan is None:
-        least = least_bytes(costs, min_depth=min_depth)
-        raise ValueError(unmet_budget(options.budget, least, f"a scan of {options.steps} steps"))
-    return plan
 
 
 def _skippable_block(steps: int) -> int:

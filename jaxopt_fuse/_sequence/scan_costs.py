@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_fuse._passes.budget.measure import count_bytes, loop_costs, working_bytes
-from jaxopt_fuse._passes.budget.plan import Costs
+from jaxopt_fuse._passes.budget.estimate import count_bytes, loop_costs, working_bytes
+from jaxopt_fuse._passes.budget.plan import Costs, Plan, choose_plan
 
 
 def scan_costs(
@@ -42,6 +42,11 @@ def scan_costs(
     )
     # The gradient of `xs` is put together from those of the full blocks and the short one.
     return dataclasses.replace(costs, uneven=count_bytes(filter(_is_inexact, jax.tree.leaves(x))))
+
+
+def sqrt_plan(costs: Costs, min_depth: int) -> Plan:
+    """Return the plan for "sqrt". With no bound to keep, it ignores a copy that may not occur."""
+    return choose_plan(dataclasses.replace(costs, uneven=0), "sqrt", min_depth=min_depth) or ()
 
 
 def _reverse_mode_bytes(traced: Any, num_carry: int) -> tuple[int, int]:

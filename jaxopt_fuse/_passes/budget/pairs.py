@@ -1,27 +1,13 @@
 """Find each forward scan, the backward scans that read its residuals, and what they cost."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 
-from jaxopt_fuse._ir import Graph, Node, Scan, Value, walk
-from jaxopt_fuse._ir.primitives import CALLS, PURE
-from jaxopt_fuse._ir.versions import open_jaxpr
-from jaxopt_fuse._passes.budget.measure import count_bytes, loop_costs, working_bytes
+from jaxopt_fuse._ir import Graph, Node, Scan, Value, bodies, walk
+from jaxopt_fuse._ir.primitives import REPEATABLE
+from jaxopt_fuse._ir.versions import count_transposes, is_recomputed, open_jaxpr
+from jaxopt_fuse._passes.budget.estimate import count_bytes, loop_costs, working_bytes
 from jaxopt_fuse._passes.budget.plan import Costs
-
-# Running one of these again in its place gives the same result, if all in its bodies do.
-_REPEATABLE = (
-    PURE
-    | CALLS
-    | frozenset(
-        """
-    all_gather axis_index cholesky cond cumlogsumexp custom_linear_solve eval_jaxpr fft lu name
-    optimization_barrier platform_index pmax pmin ppermute psum psum_invariant reduce_window_max
-    reduce_window_min reduce_window_sum reshard scan scatter scatter-add scatter_add
-    sharding_constraint sort top_k triangular_solve while
-    """.split()  # noqa: SIM905
-    )
-)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,24 +28,54 @@ class Loop:
     costs: Costs
     obstacle: str | None
 
+    @property
+    def scans(self) -> list[Scan]:
+        return [self.forward, *(scan for scan, _ in self.backwards)]
+
 
 def find_loops(graph: Graph) -> list[Loop]:
     """Return the differentiated scans among the nodes of `graph`."""
     scans = {node: Scan.of(node) for node in graph.nodes if node.op == "scan"}
-    unclaimed = {node: scan for node, scan in scans.items() if node.is_backward}
-    loops = []
+    unclaimed = dict(scans)
+    loops = {}
     # From the last layer down: a backward scan may also read the outputs of the layer below.
-    for forward in reversed([scan for node, scan in scans.items() if node not in unclaimed]):
+    for node in sorted(reversed(scans), key=_stage):
+        forward = unclaimed.pop(node, None)
+        if forward is None:
+            continue
         ys = _live_ys(graph, forward)
         residuals = [y for y in ys if _is_residual(graph, y, forward, unclaimed)]
         if residuals and forward.length > 0:
-            readers = dict.fromkeys(node for y in residuals for node in graph.users(y))
-            backwards = [unclaimed.pop(node) for node in readers]
+            readers = dict.fromkeys(reader for y in residuals for reader in graph.users(y))
+            backwards = [unclaimed.pop(reader) for reader in readers]
             kept = [y for y in ys if y not in residuals]
             costs = _costs(graph, forward, backwards, residuals)
             used = [(scan, _live_ys(graph, scan)) for scan in backwards]
-            loops.append(Loop(forward, residuals, kept, used, costs, _obstacle(forward, backwards)))
-    return loops[::-1]
+            loops[node] = Loop(forward, residuals, kept, used, costs, _obstacle(forward, backwards))
+    return [loops[node] for node in scans if node in loops]
+
+
+def find_unpaired(
+    graph: Graph, paired: Container[Node], is_backward: bool = False
+) -> Iterator[Scan]:
+    """Yield the backward scans, at any depth, that belong to no loop that was found."""
+    for node in graph.nodes:
+        if node in paired:
+            continue
+        unwinds = (is_backward or node.is_backward) and not is_recomputed(node.origin.source)
+        if unwinds and node.op == "scan":
+            yield Scan.of(node)
+        for inner in bodies(node):
+            yield from find_unpaired(inner, paired, unwinds)
+
+
+def _stage(node: Node) -> tuple[bool, int]:
+    """A key that is greater for a backward scan than for the scan whose residuals it reads.
+
+    Both may be part of a backward pass: that of a checkpoint, or a custom one that calls `vjp`.
+    """
+    source = node.origin.source
+    return not is_recomputed(source), count_transposes(source)
 
 
 def _live_ys(graph: Graph, scan: Scan) -> list[Value]:
@@ -69,7 +85,8 @@ def _live_ys(graph: Graph, scan: Scan) -> list[Value]:
 def _is_residual(graph: Graph, y: Value, forward: Scan, backwards: dict[Node, Scan]) -> bool:
     def unwinds(scan: Scan) -> bool:
         consts, init, _ = scan.split_inputs(scan.node.inputs)
-        return scan.reverse != forward.reverse and y not in (*consts, *init)
+        is_later = _stage(scan.node) > _stage(forward.node)
+        return is_later and scan.reverse != forward.reverse and y not in (*consts, *init)
 
     readers = graph.users(y)
     return y not in graph.returned and all(
@@ -81,7 +98,7 @@ def _obstacle(forward: Scan, backwards: list[Scan]) -> str | None:
     if any(scan.node.effects for scan in (forward, *backwards)):
         return "its step has side effects, which must happen once"
     for node in walk(forward.body):
-        if node.op not in _REPEATABLE:
+        if node.op not in REPEATABLE or node.params.get("dropout_rate"):
             return f"its step calls {node.op}, which may not give the same result twice"
     return None
 

@@ -94,6 +94,14 @@ def choose_plan(costs: Costs, budget: Literal["sqrt"] | int, *, min_depth: int =
     return None
 
 
+def leanest_plans(costs: Costs, *, min_depth: int = 0) -> list[Plan]:
+    """Return the plan that holds least with at most one level of blocks, at most two, and so on."""
+    best = [min(_plans(costs.length, min_depth), key=costs.total)]
+    for depth in range(1, _MAX_DEPTH + 1):
+        best.append(min([best[-1], *_plans(costs.length, depth)], key=costs.total))
+    return best[1:]
+
+
 def unmet_budget(budget: Budget, least: int, subject: str) -> str:
     """Word the error for a budget below `least`."""
     return (
