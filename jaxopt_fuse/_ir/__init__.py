@@ -14,6 +14,7 @@ from jaxopt_fuse._ir.bodies import Scan, bodies, body, is_pure, open_calls, rewr
 from jaxopt_fuse._ir.editor import Editor
 from jaxopt_fuse._ir.emit import bind, emit
 from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value, literal
+from jaxopt_fuse._ir.history import history
 from jaxopt_fuse._ir.source import source_line
 from jaxopt_fuse._ir.trace import is_tracing, read, trace
 
@@ -30,6 +31,7 @@ __all__ = [
     "body",
     "descendants",
     "emit",
+    "history",
     "is_partitioned",
     "is_pure",
     "is_split",

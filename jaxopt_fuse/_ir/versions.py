@@ -57,6 +57,24 @@ def is_recomputed(source: SourceInfo) -> bool:
     return any(entry.name == "rematted_computation" for entry in source.name_stack.stack)
 
 
+def unbatched(array: Any) -> Any:
+    """The array of the whole batch, if `array` stands for one example under `vmap`."""
+    while type(array).__name__ == "BatchTracer":
+        array = array.val
+    return array
+
+
+def traced_atom(array: Any) -> Any | None:
+    """The variable or literal that stands for `array` in the jaxpr that is being traced."""
+    return array.val if type(array).__name__ == "DynamicJaxprTracer" else None
+
+
+def traced_equation(array: Any) -> Any | None:
+    """The equation that computes `array`, with tracers for operands, if this trace has seen it."""
+    equation = None if traced_atom(array) is None else getattr(array, "parent", None)
+    return equation if hasattr(equation, "in_tracers") else None
+
+
 def on_read_of_deleted(array: Any, refuse: Callable[[], None]) -> None:
     """Have JAX call `refuse` where it would say "Array has been deleted" of this one array.
 

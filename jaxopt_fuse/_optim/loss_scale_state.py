@@ -67,6 +67,14 @@ def loss_scale_status(opt_state: Any) -> LossScaleStatus:
     return _copy_from_packed(_only_holders(scaler.packed, scaler.fields), scaler.fields)
 
 
+def scale_holders(opt_state: Any) -> list[Any]:
+    """The array that holds the scale of each scaler in `opt_state`, or the `Packed` that does."""
+    return [
+        scaler.fields[0] if scaler.packed is None else scaler.packed
+        for scaler in _find_scalers(opt_state)
+    ]
+
+
 class _Scaler(NamedTuple):
     path: str
     fields: tuple[Any, ...]  # of the status: arrays, or positions among `packed`'s plain leaves

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxopt_fuse._optim.loss_scale_check import warn_if_unscaled
 from jaxopt_fuse._optim.loss_scale_rule import ScaleRule
 from jaxopt_fuse._optim.loss_scale_select import select_tree
 from jaxopt_fuse._optim.loss_scale_state import LossScaleState, loss_scale_status
@@ -28,9 +29,9 @@ def loss_scaled(
 ) -> optax.GradientTransformationExtraArgs:
     """Wrap an optimizer so that it holds a loss scale and skips the steps that overflow.
 
-    Take the gradients with `scaled_value_and_grad`. If any of them is not finite, the updates are
-    zero and the state of `tx` stays exactly as it was, however often that happens. The scale `s`
-    then follows
+    Take the gradients with `scaled_value_and_grad`; a traced step that uses `jax.grad` instead gets
+    a warning. If any of them is not finite, the updates are zero and the state of `tx` stays
+    exactly as it was, however often that happens. The scale `s` then follows
 
         s <- max(s * backoff_factor, min_scale)  after `backoff_interval` overflows in a row,
         s <- min(s * growth_factor, max_scale)   after `growth_interval` clean steps in a row.
@@ -76,6 +77,7 @@ def loss_scaled(
     def update(
         updates: optax.Updates, state: LossScaleState, params: Any = None, **extra_args: Any
     ) -> tuple[optax.Updates, LossScaleState]:
+        warn_if_unscaled(updates, state.scale)
         overflow = _on_any_shard(~_all_finite(updates), state.scale)
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra_args)
         updates = jax.tree.map(functools.partial(_zero_if, overflow), updates)
