@@ -17,6 +17,9 @@ from jaxopt_fuse._optim.fused_state import (
     require_no_growth,
     require_same_shapes,
 )
+from jaxopt_fuse._optim.loss_scale_check import warn_if_unscaled
+from jaxopt_fuse._optim.loss_scale_state import scale_holders
+from jaxopt_fuse._optim.map_params import serve_tree_map_params
 from jaxopt_fuse._optim.transformation import require_transformation
 from jaxopt_fuse._packing.api import holds_packed, open_tree, pack_like
 from jaxopt_fuse._passes.pipeline import optimize
@@ -45,6 +48,7 @@ def fuse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     inner = require_transformation(tx, "fuse")
 
     def init(params: optax.Params) -> optax.OptState:
+        serve_tree_map_params(params)
         params = open_tree(params)
         return pack_state(open_tree(inner.init(params)), params)
 
@@ -75,6 +79,8 @@ def fuse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         if not holds_packed(arguments):  # as under `jit`, which does the fusing itself
             return inner.update(updates, state, params, **extra_args)
         if is_tracing():
+            if scales := scale_holders(state):  # a scaler in `tx` will not see this trace
+                warn_if_unscaled(updates, scales)
             return _run_fused(step, arguments)
         leaves, treedef = jax.tree.flatten(arguments)
         # Anything else, such as a line search's function, may have changed since it was traced.
