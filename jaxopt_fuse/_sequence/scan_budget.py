@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from jaxopt_fuse._ir import history
 from jaxopt_fuse._passes.budget.estimate import count_bytes
-from jaxopt_fuse._passes.budget.measure import can_measure, compiled_bytes
+from jaxopt_fuse._passes.budget.measure import compiled_bytes
 from jaxopt_fuse._passes.budget.plan import (
     Costs,
     Plan,
@@ -26,9 +27,11 @@ from jaxopt_fuse._passes.budget.plan import (
 )
 from jaxopt_fuse._passes.record import Context, platform_of
 from jaxopt_fuse._sequence.scan_costs import sqrt_plan
-from jaxopt_fuse._sequence.scan_watch import watch_cotangents
+from jaxopt_fuse._sequence.scan_watch import when_reached
 
 Positions = tuple[int, ...]
+# Stands in for the loss: it maps an output of the loop to its gradient.
+Loss = Callable[[jax.Array], jax.Array]
 
 
 class Choice(NamedTuple):
@@ -48,10 +51,12 @@ def scan_within(
 ) -> Any:
     """Return `run(f, choice, init, xs, lengths)` for a choice that meets `budget`, or raise."""
     planner = _Planner(budget, costs, min_depth)
-    init, xs, _ = arguments
+    init, xs, lengths = arguments
     x = jax.eval_shape(lambda: jax.tree.map(lambda leaf: leaf[0], xs))
     traced, shapes = jax.make_jaxpr(f, return_shape=True)(init, x)
-    if not can_measure() or not all(_is_array(jax.typeof(const)) for const in traced.consts):
+    # Lengths that vary over a `shard_map` change the types that `f` is called with.
+    has_one_type = lengths is None or not jax.sharding.get_abstract_mesh().manual_axes
+    if not has_one_type or not all(_is_array(jax.typeof(const)) for const in traced.consts):
         return run(f, planner.by_estimate(), *arguments)
 
     # A derivative rule may not close over what is differentiated.
@@ -118,9 +123,8 @@ class _MeasuredLoop:
 
     @functools.cached_property
     def outputs(self) -> list[Any]:
-        return jax.make_jaxpr(functools.partial(self.run, self.planner.choices[0]))(
-            *self.avals
-        ).out_avals
+        run = functools.partial(self.run, self.planner.choices[0])
+        return jax.make_jaxpr(run)(*self.avals).out_avals
 
     def forward(self, *leaves: Any) -> list[Any]:
         """Without a derivative, all that has to fit is the loop itself."""
@@ -131,7 +135,7 @@ class _MeasuredLoop:
             if nbytes is None or nbytes > planner.budget:
                 try:
                     wanted, used = _inexact(self.avals), _inexact(self.outputs)
-                    least = self._least(self._leanest(wanted, used), wanted, used)
+                    least = self._least(self._leanest(wanted, used), wanted, used, is_sum=False)
                 except _Unmeasurable:
                     least = least_bytes(planner.costs, min_depth=planner.min_depth)
                 if planner.budget < least:
@@ -144,52 +148,63 @@ class _MeasuredLoop:
             choice, is_sure = self._choose(wanted)
         except _Unmeasurable:
             choice, is_sure = self.planner.by_estimate(), True
-        outputs, derivatives = jax.jvp(
-            lambda *chosen: self.run(choice, *_with(primals, wanted, chosen)),
-            [primals[i] for i in wanted],
-            [tangents[i] for i in wanted],
-        )
-        if is_sure:
-            return outputs, derivatives
-        floats = _inexact(self.outputs)
 
-        def check(reached: Positions) -> None:
-            least = self._least(choice, wanted, tuple(floats[i] for i in reached))
+        def run(*chosen: Any) -> list[Any]:
+            return self.run(choice, *_with(primals, wanted, chosen))
+
+        points, directions = ([items[i] for i in wanted] for items in (primals, tangents))
+        if is_sure:
+            return jax.jvp(run, points, directions)
+        cotangents: dict[int, bool] = {}  # whether each that arrives is the same everywhere
+
+        def note(position: int, cotangent: Any) -> None:
+            cotangents[position] = _is_uniform(cotangent)
+
+        def check(_: Any) -> None:
+            used = tuple(sorted(cotangents))
+            least = self._least(choice, wanted, used, is_sum=all(cotangents.values()))
             if self.planner.budget < least:
                 raise self.planner.refusal(least)
 
-        watched = watch_cotangents([derivatives[i] for i in floats], check)
-        return outputs, _with(derivatives, floats, watched)
+        # The backward pass comes to all the outputs before it comes to an input.
+        outputs, derivatives = jax.jvp(run, points, [when_reached(x, check) for x in directions])
+        for i in _inexact(self.outputs):
+            derivatives[i] = when_reached(derivatives[i], functools.partial(note, i))
+        return outputs, derivatives
 
     def _choose(self, wanted: Positions) -> tuple[Choice, bool]:
         """Return the first choice that fits whatever the loss is, or else the leanest."""
         planner, used = self.planner, _inexact(self.outputs)
         for choice in filter(None, [planner.proposal, *planner.choices]):
-            if self.measure(choice, wanted, used) + self._margin(used) <= planner.budget:
+            if self._at_most(choice, wanted, used) <= planner.budget:
                 return choice, True
+        proposal = planner.proposal  # its estimate has room for the outputs already
+        if proposal and self.measure(proposal, wanted, used, jnp.square) <= planner.budget:
+            return proposal, True
         return self._leanest(wanted, used), False
 
     def _leanest(self, wanted: Positions, used: Positions) -> Choice:
-        return min(self.planner.choices, key=lambda choice: self.measure(choice, wanted, used))
+        return min(self.planner.choices, key=lambda choice: self._at_most(choice, wanted, used))
 
-    def _margin(self, used: Positions) -> int:
-        """Room for a loss that keeps the outputs beside their gradient, and for a first carry."""
-        return 2 * count_bytes(self.outputs[i] for i in used)
+    def _at_most(self, choice: Choice, wanted: Positions, used: Positions) -> int:
+        """Return the bytes of the gradient, with room for a loss that keeps its operands."""
+        margin = count_bytes(self.outputs[i] for i in used)
+        return self.measure(choice, wanted, used, jnp.square) + margin
 
-    def _least(self, choice: Choice, wanted: Positions, used: Positions) -> int:
-        """Return the least budget: with the margin, as far as that stays well under "sqrt"."""
-        lean = self.measure(choice, wanted, used)
-        sqrt = self.measure(self.planner.choices[0], wanted, used)
-        return lean + min(self._margin(used), max(0, sqrt - lean) // 2)
+    def _least(self, choice: Choice, wanted: Positions, used: Positions, *, is_sum: bool) -> int:
+        """Return the least budget, which must not exceed what "sqrt" takes under any such loss."""
+        losses: list[Loss] = [jnp.ones_like] if is_sum else [jnp.square, jnp.asarray]
+        sqrt = min(self.measure(self.planner.choices[0], wanted, used, loss) for loss in losses)
+        return min(sqrt, self._at_most(choice, wanted, used))
 
-    def _measure(self, choice: Choice, wanted: Positions, used: Positions) -> int:
+    def _measure(self, choice: Choice, wanted: Positions, used: Positions, loss: Loss) -> int:
         def gradient(*leaves: Any) -> Any:
             def results(*chosen: Any) -> list[Any]:
                 outputs = self.run(choice, *_with(leaves, wanted, chosen))
                 return [outputs[i] for i in used]
 
             outputs, pullback = jax.vjp(results, *(leaves[i] for i in wanted))
-            return pullback(outputs)
+            return pullback(list(map(loss, outputs)))
 
         nbytes = compiled_bytes(gradient, self.avals, self.context)
         if nbytes is None:
@@ -204,6 +219,14 @@ def _with(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any]) ->
 
 def _inexact(avals: Sequence[Any]) -> Positions:
     return tuple(i for i, aval in enumerate(avals) if jnp.issubdtype(aval.dtype, jnp.inexact))
+
+
+def _is_uniform(array: Any) -> bool:
+    """Whether `array` is a scalar or repeats one, as the gradient of a sum or a mean does."""
+    (value,) = history([array]).outputs
+    if value.node is not None and value.op == "broadcast_in_dim":
+        value = value.node.inputs[0]
+    return value.size == 1
 
 
 def _is_array(aval: Any) -> bool:

@@ -1,41 +1,29 @@
-"""Learn which outputs of a loop reach the loss, when the backward pass is traced.
+"""Learn, as a backward pass is traced, that it has reached some value.
 
-`custom_vjp` could tell, but would forbid forward mode. This is an identity on tangents instead.
+`custom_vjp` could tell, but would forbid forward mode. This is an identity on a tangent instead.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-Report = Callable[[tuple[int, ...]], None]
+
+def when_reached(tangent: Any, report: Callable[[Any], None]) -> Any:
+    """Return `tangent`. Transposing this gives `report` its cotangent, if it has one."""
+    return _watch.bind(tangent, report=report)
 
 
-def watch_cotangents(tangents: Sequence[Any], report: Report) -> Sequence[Any]:
-    """Return `tangents`. Transposing this calls `report` with the positions that get a gradient."""
-    return _watch.bind(*tangents, report=report)
+def _transpose(cotangent: Any, _: Any, *, report: Callable[[Any], None]) -> list[Any]:
+    if not isinstance(cotangent, ad.Zero):
+        report(cotangent)
+    return [cotangent]
 
 
-def _transpose(cotangents: Sequence[Any], *tangents: Any, report: Report) -> list[Any]:
-    reached = tuple(i for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero))
-    if reached:
-        report(reached)
-    pairs = zip(cotangents, tangents, strict=True)
-    return [cotangent if ad.is_undefined_primal(x) else None for cotangent, x in pairs]
-
-
-_watch = Primitive("watch_cotangents")
-_watch.multiple_results = True
-_watch.def_impl(lambda *arrays, report: arrays)
-_watch.def_abstract_eval(lambda *avals, report: avals)
-mlir.register_lowering(_watch, lambda _, *values, report: values)
-ad.primitive_transposes[_watch] = _transpose
-ad.primitive_jvps[_watch] = lambda primals, tangents, report: (
-    watch_cotangents(primals, report),
-    list(tangents),
-)
-batching.primitive_batchers[_watch] = lambda arrays, axes, report: (
-    watch_cotangents(arrays, report),
-    axes,
-)
+_watch = Primitive("when_reached")
+_watch.def_impl(lambda array, report: array)
+_watch.def_abstract_eval(lambda aval, report: aval)
+mlir.register_lowering(_watch, lambda _, value, report: [value])
+ad.deflinear2(_watch, _transpose)
+batching.defvectorized(_watch)

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import io_callback
 
 import jaxopt_fuse as jf
 from tests.sequence.scan_cells import (
@@ -92,6 +93,58 @@ def test_the_least_budget_is_met_and_one_byte_less_is_refused(steps, options):
     fun, *types = lstm_gradient(steps, memory_budget=least - 1, **options)
     with pytest.raises(ValueError, match=f"is {least} bytes"):
         fun.eval_shape(*types)
+
+
+LOSSES = {
+    "last carry": lambda carry, ys: total(carry),
+    "all outputs": lambda carry, ys: total(ys),
+    "their sum": lambda carry, ys: ys.sum(),
+}
+
+
+def wide_gradient(loss, budget):
+    def run(w, xs):
+        return LOSSES[loss](*jf.scan(tanh_cell(w), jnp.zeros((64, 8)), xs, memory_budget=budget))
+
+    return jax.jit(jax.grad(run)), W, normal(2, 36, 1, 8)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_what_sqrt_takes_is_met(loss):
+    budget = temporary_bytes(*wide_gradient(loss, "sqrt"))
+    (fun, *args), (plain, *_) = wide_gradient(loss, budget), wide_gradient(loss, None)
+    compiled = fun.lower(*args).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes <= budget
+    assert_close(compiled(*args), plain(*args))
+
+
+def test_outputs_count_only_if_the_loss_reads_them():
+    budget = temporary_bytes(*wide_gradient("last carry", "sqrt"))
+    with pytest.raises(ValueError, match="cannot be met for a scan of 36 steps"):
+        temporary_bytes(*wide_gradient("all outputs", budget))
+
+
+def test_a_tight_budget_allows_second_derivatives_and_vmap():
+    budget = temporary_bytes(*wide_gradient("last carry", "sqrt"))
+
+    def curvature(budget):
+        fun, w, xs = wide_gradient("last carry", budget)
+        along = lambda xs: jax.jvp(lambda w: fun(w, xs), (w,), (w,))
+        return jax.jit(jax.vmap(along))(jnp.stack([xs, -xs]))
+
+    assert_close(curvature(budget), curvature(None))
+
+
+def test_a_step_with_a_callback_runs_under_a_budget_in_bytes():
+    seen = []
+
+    def step(h, x):
+        io_callback(lambda x: seen.append(int(x)), None, x, ordered=True)
+        return h + x, None
+
+    assert jax.jit(lambda xs: jf.scan(step, 0.0, xs, memory_budget=2**20)[0])(jnp.arange(4.0)) == 6
+    jax.effects_barrier()
+    assert seen == [0, 1, 2, 3]
 
 
 def test_a_budget_that_the_plain_loop_meets_recomputes_nothing():

@@ -33,13 +33,14 @@ class Loop:
         return [self.forward, *(scan for scan, _ in self.backwards)]
 
 
-def find_loops(graph: Graph) -> list[Loop]:
-    """Return the differentiated scans among the nodes of `graph`."""
+def find_loops(graph: Graph, *, is_body: bool) -> list[Loop]:
+    """Return the differentiated scans among the nodes of `graph`, which may be a node's body."""
     scans = {node: Scan.of(node) for node in graph.nodes if node.op == "scan"}
     unclaimed = dict(scans)
     loops = {}
     # From the last layer down: a backward scan may also read the outputs of the layer below.
-    for node in sorted(reversed(scans), key=_stage):
+    downwards = reversed(scans)
+    for node in sorted(downwards, key=_stage):
         forward = unclaimed.pop(node, None)
         if forward is None:
             continue
@@ -49,7 +50,7 @@ def find_loops(graph: Graph) -> list[Loop]:
             readers = dict.fromkeys(reader for y in residuals for reader in graph.users(y))
             backwards = [unclaimed.pop(reader) for reader in readers]
             kept = [y for y in ys if y not in residuals]
-            costs = _costs(graph, forward, backwards, residuals)
+            costs = _costs(graph, forward, backwards, residuals, is_body)
             used = [(scan, _live_ys(graph, scan)) for scan in backwards]
             loops[node] = Loop(forward, residuals, kept, used, costs, _obstacle(forward, backwards))
     return [loops[node] for node in scans if node in loops]
@@ -103,7 +104,9 @@ def _obstacle(forward: Scan, backwards: list[Scan]) -> str | None:
     return None
 
 
-def _costs(graph: Graph, forward: Scan, backwards: list[Scan], residuals: list[Value]) -> Costs:
+def _costs(
+    graph: Graph, forward: Scan, backwards: list[Scan], residuals: list[Value], is_body: bool
+) -> Costs:
     def per_step(values: Iterable[Value]) -> int:
         return count_bytes(values) // forward.length
 
@@ -114,12 +117,13 @@ def _costs(graph: Graph, forward: Scan, backwards: list[Scan], residuals: list[V
     read = {x for scan in scans for x in scan.split_inputs(scan.node.inputs)[2]}
     written = {y for scan in scans for y in _live_ys(graph, scan)}
     others = (read | written).difference(residuals)
+    temporary = (v for v in others if is_body or (v.node is not None and v not in graph.returned))
     return loop_costs(
         forward.length,
         residuals=per_step(residuals),
         carry=carry_bytes(forward),
         gradients=sum(map(carry_bytes, backwards)),
         slices=per_step(others),
-        stacked=per_step(v for v in others if v.node is not None and v not in graph.returned),
+        stacked=per_step(temporary),
         working=sum(working_bytes(open_jaxpr(scan.node.params["jaxpr"])[0]) for scan in scans),
     )

@@ -21,6 +21,8 @@ _MAX_DEPTH = 5
 _SLACK = 1.25
 # A short last block doubles the program, which is worth it only for much longer blocks.
 _EVEN_BONUS = 3
+# Each plan that is tried costs a compilation, so one more level has to leave at most this share.
+_WORTH_A_LEVEL = 0.9
 
 
 def check_budget(memory_budget: object) -> Budget:
@@ -96,10 +98,12 @@ def choose_plan(costs: Costs, budget: Literal["sqrt"] | int, *, min_depth: int =
 
 def leanest_plans(costs: Costs, *, min_depth: int = 0) -> list[Plan]:
     """Return the plan that holds least with at most one level of blocks, at most two, and so on."""
-    best = [min(_plans(costs.length, min_depth), key=costs.total)]
-    for depth in range(1, _MAX_DEPTH + 1):
-        best.append(min([best[-1], *_plans(costs.length, depth)], key=costs.total))
-    return best[1:]
+    best = [min([*_plans(costs.length, min_depth), *_plans(costs.length, 1)], key=costs.total)]
+    for depth in range(2, _MAX_DEPTH + 1):
+        deeper = min(_plans(costs.length, depth), key=costs.total, default=best[-1])
+        is_worth_it = costs.total(deeper) <= _WORTH_A_LEVEL * costs.total(best[-1])
+        best.append(deeper if is_worth_it else best[-1])
+    return best
 
 
 def unmet_budget(budget: Budget, least: int, subject: str) -> str:

@@ -53,7 +53,7 @@ class Survey:
         return self._edited(self.graph, edit)
 
     def _look(self, graph: Graph) -> Graph:
-        self._found[graph] = find_loops(graph)
+        self._found[graph] = find_loops(graph, is_body=graph is not self.graph)
         return rewrite_bodies(graph, self._look)
 
     def _edited(self, graph: Graph, edit: Callable[[Editor, Loop], None]) -> Graph:
