@@ -7,7 +7,7 @@ first, and a budget in doubt is refused only in the backward pass, which sees th
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,8 +30,8 @@ from jaxopt_fuse._sequence.scan_costs import sqrt_plan
 from jaxopt_fuse._sequence.scan_watch import when_reached
 
 Positions = tuple[int, ...]
-# Stands in for the loss: it maps an output of the loop to its gradient.
-Loss = Callable[[jax.Array], jax.Array]
+# Stands in for the loss: for each output that it reads, a function from that to its gradient.
+Loss = tuple[tuple[int, Callable[[jax.Array], jax.Array]], ...]
 
 
 class Choice(NamedTuple):
@@ -66,19 +66,19 @@ def scan_within(
     result = jax.tree.structure(shapes)
 
     def flat_run(choice: Choice, *leaves: Any) -> list[Any]:
-        given, arguments = structure.unflatten(leaves)
+        given, arguments = jax.tree.unflatten(structure, leaves)
         consts = _with(traced.consts, outer, given)
 
         def step(*inputs: Any) -> Any:
             flat = jax.core.eval_jaxpr(traced.jaxpr, consts, *jax.tree.leaves(inputs))
-            return result.unflatten(flat)
+            return jax.tree.unflatten(result, flat)
 
         return jax.tree.leaves(run(step, choice, *arguments))
 
     loop = _MeasuredLoop(planner, flat_run, [jax.typeof(leaf) for leaf in leaves])
     within = jax.custom_jvp(loop.forward)
     within.defjvp(loop.jvp, symbolic_zeros=True)
-    return result.unflatten(within(*leaves))
+    return jax.tree.unflatten(result, within(*leaves))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,7 +135,7 @@ class _MeasuredLoop:
             if nbytes is None or nbytes > planner.budget:
                 try:
                     wanted, used = _inexact(self.avals), _inexact(self.outputs)
-                    least = self._least(self._leanest(wanted, used), wanted, used, is_sum=False)
+                    least = self._least(self._leanest(wanted, used), wanted, used)
                 except _Unmeasurable:
                     least = least_bytes(planner.costs, min_depth=planner.min_depth)
                 if planner.budget < least:
@@ -155,14 +155,14 @@ class _MeasuredLoop:
         points, directions = ([items[i] for i in wanted] for items in (primals, tangents))
         if is_sure:
             return jax.jvp(run, points, directions)
-        cotangents: dict[int, bool] = {}  # whether each that arrives is the same everywhere
+        is_summed: dict[int, bool] = {}
 
         def note(position: int, cotangent: Any) -> None:
-            cotangents[position] = _is_uniform(cotangent)
+            is_summed[position] = _is_one_constant(cotangent)
 
         def check(_: Any) -> None:
-            used = tuple(sorted(cotangents))
-            least = self._least(choice, wanted, used, is_sum=all(cotangents.values()))
+            used = tuple(sorted(is_summed))
+            least = self._least(choice, wanted, used, [i for i in used if is_summed[i]])
             if self.planner.budget < least:
                 raise self.planner.refusal(least)
 
@@ -179,7 +179,7 @@ class _MeasuredLoop:
             if self._at_most(choice, wanted, used) <= planner.budget:
                 return choice, True
         proposal = planner.proposal  # its estimate has room for the outputs already
-        if proposal and self.measure(proposal, wanted, used, jnp.square) <= planner.budget:
+        if proposal and self.measure(proposal, wanted, _loss(used)) <= planner.budget:
             return proposal, True
         return self._leanest(wanted, used), False
 
@@ -189,27 +189,35 @@ class _MeasuredLoop:
     def _at_most(self, choice: Choice, wanted: Positions, used: Positions) -> int:
         """Return the bytes of the gradient, with room for a loss that keeps its operands."""
         margin = count_bytes(self.outputs[i] for i in used)
-        return self.measure(choice, wanted, used, jnp.square) + margin
+        return self.measure(choice, wanted, _loss(used)) + margin
 
-    def _least(self, choice: Choice, wanted: Positions, used: Positions, *, is_sum: bool) -> int:
+    def _least(
+        self, choice: Choice, wanted: Positions, used: Positions, summed: Container[int] = ()
+    ) -> int:
         """Return the least budget, which must not exceed what "sqrt" takes under any such loss."""
-        losses: list[Loss] = [jnp.ones_like] if is_sum else [jnp.square, jnp.asarray]
-        sqrt = min(self.measure(self.planner.choices[0], wanted, used, loss) for loss in losses)
+        losses = (_loss(used, summed, gradient) for gradient in (jnp.square, jnp.asarray))
+        sqrt = min(self.measure(self.planner.choices[0], wanted, loss) for loss in losses)
         return min(sqrt, self._at_most(choice, wanted, used))
 
-    def _measure(self, choice: Choice, wanted: Positions, used: Positions, loss: Loss) -> int:
+    def _measure(self, choice: Choice, wanted: Positions, loss: Loss) -> int:
         def gradient(*leaves: Any) -> Any:
             def results(*chosen: Any) -> list[Any]:
                 outputs = self.run(choice, *_with(leaves, wanted, chosen))
-                return [outputs[i] for i in used]
+                return [outputs[position] for position, _ in loss]
 
             outputs, pullback = jax.vjp(results, *(leaves[i] for i in wanted))
-            return pullback(list(map(loss, outputs)))
+            return pullback([slope(y) for (_, slope), y in zip(loss, outputs, strict=True)])
 
         nbytes = compiled_bytes(gradient, self.avals, self.context)
         if nbytes is None:
             raise _Unmeasurable
         return nbytes
+
+
+def _loss(
+    used: Positions, summed: Container[int] = (), gradient: Callable[..., Any] = jnp.square
+) -> Loss:
+    return tuple((i, jnp.ones_like if i in summed else gradient) for i in used)
 
 
 def _with(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any]) -> list[Any]:
@@ -221,12 +229,12 @@ def _inexact(avals: Sequence[Any]) -> Positions:
     return tuple(i for i, aval in enumerate(avals) if jnp.issubdtype(aval.dtype, jnp.inexact))
 
 
-def _is_uniform(array: Any) -> bool:
-    """Whether `array` is a scalar or repeats one, as the gradient of a sum or a mean does."""
-    (value,) = history([array]).outputs
-    if value.node is not None and value.op == "broadcast_in_dim":
-        value = value.node.inputs[0]
-    return value.size == 1
+def _is_one_constant(array: Any) -> bool:
+    """Whether `array` repeats a constant, as the gradient of a sum does. XLA never stores that."""
+    graph = history([array])
+    node = graph.outputs[0].node
+    is_repeated = node is not None and node.op == "broadcast_in_dim" and node.inputs[0].size == 1
+    return is_repeated and not graph.inputs
 
 
 def _is_array(aval: Any) -> bool:

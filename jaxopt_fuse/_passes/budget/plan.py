@@ -22,7 +22,7 @@ _SLACK = 1.25
 # A short last block doubles the program, which is worth it only for much longer blocks.
 _EVEN_BONUS = 3
 # Each plan that is tried costs a compilation, so one more level has to leave at most this share.
-_WORTH_A_LEVEL = 0.9
+_WORTH_A_LEVEL = 0.85
 
 
 def check_budget(memory_budget: object) -> Budget:
@@ -101,8 +101,8 @@ def leanest_plans(costs: Costs, *, min_depth: int = 0) -> list[Plan]:
     best = [min([*_plans(costs.length, min_depth), *_plans(costs.length, 1)], key=costs.total)]
     for depth in range(2, _MAX_DEPTH + 1):
         deeper = min(_plans(costs.length, depth), key=costs.total, default=best[-1])
-        is_worth_it = costs.total(deeper) <= _WORTH_A_LEVEL * costs.total(best[-1])
-        best.append(deeper if is_worth_it else best[-1])
+        held, before = (costs.total(plan) - costs.fixed for plan in (deeper, best[-1]))
+        best.append(deeper if held <= _WORTH_A_LEVEL * before else best[-1])
     return best
 
 
