@@ -48,6 +48,18 @@ def assert_same_maths(ours, theirs, reference, args, rounding, *, may_lose_nans=
         )
 
 
+def assert_as_accurate(rewritten, fun, args, options=None):
+    """One call of each, for results of many elements. Only a few ulp of each result are allowed."""
+    actual, expected = (jax.jit(f, compiler_options=options)(*args) for f in (rewritten, fun))
+    with jax.enable_x64(True):
+        wide = jax.tree.map(lambda x: _wide(x) if is_float(x) else x, args)
+        exact = jax.jit(fun, compiler_options=options)(*wide)
+    for ours, theirs, truth in zip(*map(jax.tree.leaves, (actual, expected, exact)), strict=True):
+        if not _is_close("", ours, theirs, may_lose_nans=False):
+            slack = rounding_of(theirs.dtype) * _largest(truth, 0)
+            assert _largest(ours, truth) <= 2 * _largest(theirs, truth) + slack
+
+
 def _is_close(path, actual, expected, may_lose_nans):
     """Whether two leaves agree to a few ulp. Raises if they differ in more than rounding."""
     assert jax.typeof(actual) == jax.typeof(expected), f"result{path} changed its type"

@@ -50,12 +50,17 @@ def find_totals(survey: Survey, pack_tiny: bool) -> Iterator[Total]:
         combiner = _combiner(node)
         if combiner is None or node in inner:
             continue
-        values = _collect(graph, node, combiner, inner)
+        values, tree = _collect(graph, node, combiner)
+        inner.update(tree)
         terms = [term for value in values if (term := _as_term(graph, value, combiner))]
         groups = _group(terms, survey, pack_tiny)
         if groups:
             grouped = {term.value for group in groups for term in group}
-            yield Total(node, combiner, groups, [v for v in values if v not in grouped])
+            # A part of the tree with no term in it stays whole, since its own terms may cancel.
+            opened = _above(graph, tree, grouped)
+            operands = (_unwrap_private(graph, v) for part in opened for v in part.inputs)
+            rest = [v for v in operands if v not in grouped and v.node not in opened]
+            yield Total(node, combiner, groups, rest)
 
 
 def _combiner(node: Node) -> str | None:
@@ -67,19 +72,29 @@ def _combiner(node: Node) -> str | None:
     return None
 
 
-def _collect(graph: Graph, top: Node, combiner: str, inner: set[Node]) -> list[Value]:
-    """The operands of the tree of `combiner` nodes under `top`, which are added to `inner`."""
-    values, pending = [], list(reversed(top.inputs))
+def _collect(graph: Graph, top: Node, combiner: str) -> tuple[list[Value], list[Node]]:
+    """The operands of the tree of `combiner` nodes under `top`, and its nodes from the top down."""
+    values, tree, pending = [], [top], list(reversed(top.inputs))
     while pending:
         value = _unwrap_private(graph, pending.pop())
         node = value.node
         is_list = value.op in ("concatenate", "stack")
         if node and graph.use_count(value) == 1 and (is_list or _combiner(node) == combiner):
-            inner.add(node)
+            tree.append(node)
             pending += reversed(node.inputs)
         else:
             values.append(value)
-    return values
+    return values, tree
+
+
+def _above(graph: Graph, tree: Sequence[Node], values: set[Value]) -> dict[Node, None]:
+    """The nodes of `tree` that one of `values` goes through, from the bottom up."""
+    found: dict[Node, None] = {}
+    for node in reversed(tree):
+        operands = (_unwrap_private(graph, value) for value in node.inputs)
+        if any(value in values or value.node in found for value in operands):
+            found[node] = None
+    return found
 
 
 def _unwrap_private(graph: Graph, value: Value) -> Value:
@@ -135,9 +150,14 @@ def compute_total(total: Total, widener: Widener) -> Value:
     def combine(*operands: Any) -> Any:
         parts = []
         for group, flat in zip(total.groups, operands, strict=False):
-            part, cast = reduce(flat, (0,)), group[0].value.node
+            cast = group[0].value.node
             assert cast is not None
-            parts.append(part if cast.op == op else bind(cast, part)[0])
+            if cast.op == op:
+                parts.append(reduce(flat, (0,)))
+            elif group[0].value.dtype.itemsize > flat.dtype.itemsize:  # leaves are added wide
+                parts.append(reduce(bind(cast, flat)[0], (0,)))
+            else:
+                parts.append(bind(cast, reduce(flat, (0,)))[0])
         for other in operands[len(flats) :]:
             parts.append(reduce(other, tuple(range(other.ndim))) if other.ndim else other)
         result = functools.reduce(_COMBINE[total.combiner], parts)

@@ -21,6 +21,7 @@ from jaxopt_fuse._passes.loops.invariants import unstack
 from jaxopt_fuse._passes.loops.lifetimes import with_short_lifetimes
 from jaxopt_fuse._passes.loops.loop import Loop, holds_scan, nbytes
 from jaxopt_fuse._passes.loops.plan import Plan, make_plan
+from jaxopt_fuse._passes.loops.terms import gather
 from jaxopt_fuse._passes.loops.wavefront import run_wave
 from jaxopt_fuse._passes.loops.waves import growing_waves
 from jaxopt_fuse._passes.record import Context
@@ -133,11 +134,12 @@ def _shrink_residuals(loops: list[Loop], graph: ir.Graph, context: Context) -> l
 
 
 def _plan(loop: Loop, context: Context, around: Surroundings) -> _Planned:
-    alone, in_wave = _reshape_matmuls(loop, context)
+    gathered = gather(loop)
+    alone, in_wave = _reshape_matmuls(gathered, context)
     plan = make_plan(alone)
     # Differentiation makes such copies of the weights anyway.
     if not around.has_backward_loop and 2 * nbytes(plan.hoisted) > around.spare_for(loop):
-        plan = make_plan(loop)
+        plan = make_plan(gathered)
         small = [value for value in plan.hoisted if value.size <= loop.width]
         plan = dataclasses.replace(plan, hoisted=small)
         return _Planned(loop, plan, plan)
@@ -194,7 +196,7 @@ def _reshape_matmuls(loop: Loop, context: Context) -> tuple[Loop, Loop]:
     # This copies weights, which may be partitioned, and which a budget in bytes has no room for.
     if context.auto_sharded or isinstance(context.memory_budget, int):
         return loop, loop
-    loop = matmuls.separate(loop)
+    loop = matmuls.separate(loop, context.platform)
     if context.platform != "gpu":
         return loop, loop
     loop = matmuls.merge(loop)

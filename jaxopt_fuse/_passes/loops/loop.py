@@ -110,6 +110,12 @@ class Loop:
     def is_backward(self) -> bool:
         return self.node.is_backward
 
+    @functools.cached_property
+    def computes_gradients(self) -> bool:
+        """Whether this is a backward loop, and no forward one that a checkpoint runs again."""
+        adds_cotangents = any(node.op == "add_any" for node in self.scan.body.nodes)
+        return self.is_backward and (self.scan.reverse or adds_cotangents)
+
     @property
     def is_differentiated(self) -> bool:
         """Whether this is one half of a gradient, and so unlikely to be differentiated again."""

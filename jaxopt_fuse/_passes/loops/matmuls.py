@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import collections
+import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import Any
 
+import jax
+import numpy as np
 from jax import lax
 
 from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._passes.loops.kinds import is_float
 from jaxopt_fuse._passes.loops.loop import Loop
 
 ADDITIONS = ("add", "add_any")
@@ -75,8 +79,10 @@ class _Dense:
         types = self.input.dtype, self.weight.dtype, self.output.aval.weak_type
         return self.side, *types, *self.node.params.items()
 
-    def apply(self, x: Any, weight: Any) -> Any:
-        return ir.bind(self.node, *((x, weight) if self.side else (weight, x)))[0]
+    def apply(self, x: Any, weight: Any, **changes: Any) -> Any:
+        node = copy.copy(self.node)
+        node.params = {**node.params, **changes}
+        return ir.bind(node, *((x, weight) if self.side else (weight, x)))[0]
 
 
 def _recurrent_matmuls(loop: Loop) -> list[_Dense]:
@@ -105,7 +111,7 @@ def _is_split(dense: _Dense) -> bool:
     )
 
 
-def separate(loop: Loop) -> Loop:
+def separate(loop: Loop, platform: str) -> Loop:
     """Cut the part that is not recurrent out of `concatenate([x, h]) @ W`, or of its transpose."""
     editor = ir.Editor(loop.body)
     for dense in _recurrent_matmuls(loop):
@@ -114,7 +120,7 @@ def separate(loop: Loop) -> Loop:
         recurs = [loop.cycles.get(part) == cycle for part in dense.parts]
         if not all(recurs):
             order = sorted(range(len(recurs)), key=recurs.__getitem__)  # the recurrent parts last
-            by_rows = functools.partial(_by_rows, dense, order)
+            by_rows = functools.partial(_by_rows, dense, order, platform)
             results = editor.call(by_rows, dense.weight, *dense.parts, like=dense.node)
             editor.replace([dense.output], results)
         elif (
@@ -129,9 +135,16 @@ def separate(loop: Loop) -> Loop:
     return loop.with_body(editor.finish())
 
 
-def _by_rows(dense: _Dense, order: Sequence[int], weight: Any, *parts: Any) -> Any:
+def _by_rows(dense: _Dense, order: Sequence[int], platform: str, weight: Any, *parts: Any) -> Any:
     weights = _slices(weight, [part.shape[dense.input_axis] for part in parts], dense.rows)
-    return functools.reduce(lax.add, (dense.apply(parts[i], weights[i]) for i in order))
+    if not is_float(dense.output) or dense.output.dtype.itemsize >= 4:
+        return functools.reduce(lax.add, (dense.apply(parts[i], weights[i]) for i in order))
+    # One matmul sums in float32 and rounds once, and so must its parts, which may cancel.
+    if platform == "cpu":  # it has no kernel for some layouts of narrow operands and a wide result
+        parts, weights = jax.tree.map(lambda x: x.astype(np.float32), (parts, weights))
+    wide = {"preferred_element_type": np.dtype(np.float32)}
+    products = (dense.apply(parts[i], weights[i], **wide) for i in order)
+    return functools.reduce(lax.add, products).astype(dense.output.dtype)
 
 
 def _by_columns(dense: _Dense, sizes: Sequence[int], x: Any, weight: Any) -> list[Any]:
@@ -192,7 +205,7 @@ def _merge_added(loop: Loop, candidates: Iterable[_Dense]) -> Loop:
     for node in reversed(body.nodes):
         if node.op not in ADDITIONS or node in visited:
             continue
-        terms = _addends(node, body, visited)
+        terms = addends(node, body, mergeable, visited)
         groups: dict[Hashable, list[ir.Value]] = collections.defaultdict(list)
         for term in terms:
             is_candidate = term in mergeable and term.shape == node.outputs[0].shape
@@ -210,17 +223,24 @@ def _merge_added(loop: Loop, candidates: Iterable[_Dense]) -> Loop:
     return loop.with_body(editor.finish())
 
 
-def _addends(root: ir.Node, body: ir.Graph, visited: set[ir.Node]) -> list[ir.Value]:
-    """The terms, from left to right, of the sum that ends at `root`."""
-    terms, pending = [], list(reversed(root.inputs))
-    while pending:
-        value = pending.pop()
-        if value.node is not None and value.op in ADDITIONS and body.use_count(value) == 1:
-            visited.add(value.node)
-            pending.extend(reversed(value.node.inputs))
-        else:
-            terms.append(value)
-    return terms
+def addends(
+    root: ir.Node, body: ir.Graph, wanted: Container[ir.Value], visited: set[ir.Node]
+) -> list[ir.Value]:
+    """The terms, from left to right, of the sum that ends at `root`, whose nodes join `visited`.
+
+    A part that holds none of `wanted` stays one term, since its own terms may cancel.
+    """
+    tree = [root]
+    for node in tree:  # grows as we go
+        tree += [
+            v.node for v in node.inputs if v.node and v.op in ADDITIONS and body.use_count(v) == 1
+        ]
+    visited.update(tree)
+    opened: dict[ir.Value, list[ir.Value]] = {}
+    for node in reversed(tree):
+        if node is root or any(value in wanted or value in opened for value in node.inputs):
+            opened[node.outputs[0]] = [t for v in node.inputs for t in opened.pop(v, [v])]
+    return opened[root.outputs[0]]
 
 
 def _end_to_end(editor: ir.Editor, group: Sequence[_Dense]) -> ir.Value:

@@ -1,7 +1,9 @@
 """Carries that are only added to, such as weight gradients, and their totals over all steps.
 
-The sum over time moves up through every linear operation until it meets a matmul, which takes time
-as one more axis to contract. Totals are kept in at least float32.
+The sum over time moves up the body until it meets a matmul, which takes time as one more axis to
+contract. It passes freely through operations that only move elements. Arithmetic and casts stay in
+the step, where the user put them: a sum of differences is far more accurate than a difference of
+sums. Only a gradient passes those too, to reach its matmul, and is totalled in at least float32.
 """
 
 import dataclasses
@@ -13,17 +15,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._passes.loops.cut import frontier
 from jaxopt_fuse._passes.loops.kinds import RELABELLING, SHARD_SUMS, is_float
 from jaxopt_fuse._passes.loops.loop import Loop
 from jaxopt_fuse._passes.loops.matmuls import ADDITIONS
 
-_LINEAR = {
-    *ADDITIONS,
+_CAST = "convert_element_type"
+_EXACT = {
     *RELABELLING,
-    *SHARD_SUMS,
-    *("broadcast_in_dim", "concatenate", "convert_element_type", "copy", "neg", "pad"),
-    *("reduce_sum", "reshape", "rev", "slice", "split", "squeeze", "stack", "sub", "transpose"),
-    "unstack",
+    *("broadcast_in_dim", "concatenate", "copy", "neg", "pad", "reshape", "rev", "slice"),
+    *("split", "squeeze", "stack", "transpose", "unstack"),
 }
 
 
@@ -39,7 +40,7 @@ class Sums:
       factors: The invariant values that scale a total.
     """
 
-    terms: dict[int, list[ir.Value]] = dataclasses.field(default_factory=dict)
+    terms: dict[int, ir.Value] = dataclasses.field(default_factory=dict)
     nodes: list[ir.Node] = dataclasses.field(default_factory=list)
     contracted: list[ir.Value] = dataclasses.field(default_factory=list)
     summed: list[ir.Value] = dataclasses.field(default_factory=list)
@@ -54,25 +55,26 @@ class Sums:
 
 def find_sums(loop: Loop) -> Sums:
     """The accumulators of `loop` that can be totalled from nothing larger than activations."""
-    accumulators = {
-        index: terms for index in range(len(loop.init)) if (terms := _terms(loop, index))
-    }
+    additions = {index: added_to(loop, index) for index in range(len(loop.init))}
+    accumulators = {index: terms[0] for index, terms in additions.items() if len(terms) == 1}
     state = [value for index, value in enumerate(loop.carry_out) if index not in accumulators]
     recurrence = ir.ancestors(state)
     movable = {
-        index: terms
-        for index, terms in accumulators.items()
-        if all(v.size <= loop.width for v in _trace_back(loop, {index: terms}, recurrence).summed)
+        index: term
+        for index, term in accumulators.items()
+        if all(v.size <= loop.width for v in _trace_back(loop, {index: term}, recurrence).summed)
     }
     sums = _trace_back(loop, movable, recurrence)
     passed = set(sums.nodes)
     return dataclasses.replace(sums, nodes=[node for node in loop.body.nodes if node in passed])
 
 
-def _terms(loop: Loop, index: int) -> list[ir.Value]:
+def added_to(loop: Loop, index: int) -> list[ir.Value]:
     """What a step adds to carry `index`; nothing if the carry is put to any other use."""
     body, value, last = loop.body, loop.carry_in[index], loop.carry_out[index]
     if not is_float(value) or body.users(last) or body.outputs.count(last) > 1:
+        return []
+    if value.dtype.itemsize < 4 and not loop.computes_gradients:  # it is to round in every step
         return []
     terms = []
     while value is not last:
@@ -84,10 +86,10 @@ def _terms(loop: Loop, index: int) -> list[ir.Value]:
     return terms
 
 
-def _trace_back(loop: Loop, terms: dict[int, list[ir.Value]], recurrence: set[ir.Node]) -> Sums:
+def _trace_back(loop: Loop, terms: dict[int, ir.Value], recurrence: set[ir.Node]) -> Sums:
     """Follow `terms` back as far as a sum over time can go. The nodes come in no order."""
     sums = Sums(terms)
-    pending = [term for addends in terms.values() for term in addends]
+    pending = list(terms.values())
     passed: set[ir.Node] = set()
     while pending:
         value = pending.pop()
@@ -116,11 +118,31 @@ def _can_pass(loop: Loop, node: ir.Node) -> bool:
         node.params["feature_group_count"] > 1 or node.params["batch_group_count"] > 1
     ):
         return False
-    if node.outputs[0].dtype.itemsize < 2:  # quantised on purpose, which a sum must not skip
+    result = node.outputs[0]
+    if result.dtype.itemsize < 2:  # quantised on purpose, which a sum must not skip
         return False
     if node.op in _CONTRACTIONS:
         return all(value in loop.varying and is_float(value) for value in node.inputs)
-    return bool(_scales(loop, node)) or (node.op in _LINEAR and all(map(is_float, node.inputs)))
+    if node.op in _EXACT or (node.op == "select_n" and _scales(loop, node)):
+        return True
+    if not loop.computes_gradients or not all(map(is_float, node.inputs)):
+        return False
+    if node.op == "reduce_sum" or node.op in SHARD_SUMS:
+        return True
+    if node.op == _CAST and result.dtype.itemsize > node.inputs[0].dtype.itemsize:
+        return result.dtype == _wide(node.inputs[0].dtype)  # a total is no wider than that
+    if node.op not in (_CAST, *ADDITIONS, "sub") and not _scales(loop, node):
+        return False
+    sources = frontier(node.inputs, lambda v: v.op in _CONTRACTIONS or v in loop.cycles)
+    products = [v.node for v in sources if v.node and v.op in _CONTRACTIONS]
+    factors = [v for product in products if not loop.is_recurrent(product) for v in product.inputs]
+    if node.op == _CAST and result.dtype == jnp.float16 and _is_cast_again(result, loop.body):
+        return any(value.dtype == jnp.float16 for value in factors)  # or it is there to clip
+    return bool(factors)
+
+
+def _is_cast_again(value: ir.Value, body: ir.Graph) -> bool:
+    return any(user.op == _CAST for user in body.users(value))
 
 
 def _scales(loop: Loop, node: ir.Node) -> list[ir.Value]:
@@ -174,7 +196,7 @@ def add_up(
     """`carry`, with what the steps add to each accumulator, given their totals `over_time`."""
     totals = dict(zip(sums.sources, sources, strict=True))
     for node in sums.nodes:
-        if node.op == "convert_element_type":
+        if node.op == _CAST:
             totals[node.outputs[0]] = totals[node.inputs[0]].astype(_wide(node.outputs[0].dtype))
         elif node.op not in _CONTRACTIONS:
             scales = _scales(loop, node)
@@ -183,8 +205,8 @@ def add_up(
             ]
             totals.update(zip(node.outputs, ir.bind(node, *operands), strict=True))
     carry = list(carry)
-    for index, (first, *others) in sums.terms.items():
-        carry[index] = carry[index] + sum((totals[term] for term in others), totals[first])
+    for index, term in sums.terms.items():
+        carry[index] = carry[index] + totals[term]
     return carry
 
 
@@ -192,17 +214,23 @@ def _shift(axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(axis + 1 for axis in axes)
 
 
-def _total_dot(node: ir.Node, dtype: Any, left: Any, right: Any) -> Any:
+def contract_stacks(node: ir.Node, dtype: Any, left: Any, right: Any) -> Any:
+    """The `dot_general` of `node`, summed over one more leading axis of both operands."""
     params = node.params
     (left_summed, right_summed), (left_batch, right_batch) = params["dimension_numbers"]
     summed = (0, *_shift(left_summed)), (0, *_shift(right_summed))
-    dot = functools.partial(
-        lax.dot_general,
-        dimension_numbers=(summed, (_shift(left_batch), _shift(right_batch))),
+    return lax.dot_general(
+        left,
+        right,
+        (summed, (_shift(left_batch), _shift(right_batch))),
         precision=params["precision"],
         preferred_element_type=dtype,
         out_sharding=params["out_sharding"],
     )
+
+
+def _total_dot(node: ir.Node, dtype: Any, left: Any, right: Any) -> Any:
+    dot = functools.partial(contract_stacks, node, dtype)
     if dtype == left.dtype == right.dtype:
         return dot(left, right)
     # XLA's CPU backend has no kernel for some layouts of narrow operands with a wide result.
@@ -217,6 +245,9 @@ def _total_convolution(node: ir.Node, dtype: Any, left: Any, right: Any) -> Any:
         return lax.collapse(jnp.moveaxis(array, 0, axis + 1), axis, axis + 2)
 
     operands = fold(left, numbers.lhs_spec[1]), fold(right, numbers.rhs_spec[1])
+    if node.outputs[0].dtype == jnp.float16:  # which a sum over all steps may overflow
+        params = {**node.params, "preferred_element_type": jnp.dtype(dtype)}
+        return node.primitive.bind(*map(widen, operands), **params)
     return ir.bind(node, *operands)[0].astype(dtype)
 
 

@@ -120,8 +120,8 @@ class _Loop:
             stride = _counter_stride(carry, self.next[carry])
             if stride is None:
                 return initial
-            total = np.array(stride).astype(carry.dtype) * np.array([self.scan.length])
-            return self.steps.call(lambda start: start + total.astype(start.dtype)[0], initial)
+            total = np.array(stride * self.scan.length % 2**64, np.uint64)  # wraps as steps would
+            return self.steps.call(lambda start: start + total.astype(start.dtype), initial)
         if not (isinstance(result, _Buffer) and result.carry is carry):
             raise Declined("a carry is replaced whole, not one slice at a time")
         assert result.block and result.slices
