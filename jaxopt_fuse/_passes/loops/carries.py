@@ -15,8 +15,7 @@ from jaxopt_fuse._packing.layout import fill_buckets
 from jaxopt_fuse._passes.loops.execute import conform
 from jaxopt_fuse._passes.loops.kinds import is_float
 from jaxopt_fuse._passes.loops.loop import Loop, members, nbytes
-
-Bucket = tuple[int, ...]  # indices of carries
+from jaxopt_fuse._passes.loops.savings import Bucket, saved_kernels
 
 _FEWEST_LEAVES = 8
 _FEWEST_STEPS = 4  # over which to win back the packing and unpacking
@@ -28,18 +27,32 @@ def choose_buckets(loop: Loop, spare: int, *, only_given: bool) -> list[Bucket]:
     """The carries to pack together.
 
     Those that arrive in buckets stay in them. Others need a copy, so unless `only_given` the
-    smallest are packed, up to `spare` bytes.
+    smallest are packed, up to `spare` bytes. A bucket that saves no kernel is left out, unless it
+    was given and there is no room to copy its leaves out.
     """
     if len(loop.init) < _FEWEST_LEAVES or loop.length < _FEWEST_STEPS:
         return []
+    room = max(spare, _ALWAYS_AFFORDABLE)
     buckets = _given_buckets(loop)
+    taken = set(itertools.chain(*buckets))
+    required = list(buckets) if nbytes(loop.carry_in[index] for index in taken) > room else []
     if not only_given and not loop.is_backward:
-        taken = set(itertools.chain(*buckets))
         loose = [i for i in range(len(loop.init)) if i not in taken and _can_pack(loop, i)]
         shapes = [value.shape for value in loop.carry_in]
-        for role in _roles(loop, _affordable(loop, loose, max(spare, _ALWAYS_AFFORDABLE))):
+        for role in _roles(loop, _affordable(loop, loose, room)):
             buckets += fill_buckets(role, shapes)
+    buckets = _worthwhile(loop, buckets, required)
     return buckets if sum(map(len, buckets)) >= _FEWEST_LEAVES else []
+
+
+def _worthwhile(loop: Loop, buckets: list[Bucket], required: list[Bucket]) -> list[Bucket]:
+    """Buckets gain from one another, so each is judged by what the step would lose without it."""
+    saved = saved_kernels(loop, buckets)
+    for bucket in sorted(buckets, key=len):
+        others = [other for other in buckets if other != bucket]
+        if bucket not in required and (without := saved_kernels(loop, others)) >= saved:
+            buckets, saved = others, without
+    return buckets if saved > saved_kernels(loop, required) else required
 
 
 def _given_buckets(loop: Loop) -> list[Bucket]:
@@ -114,12 +127,7 @@ def _families(loop: Loop, indices: Sequence[int]) -> list[list[int]]:
     reads = {
         loop.carry_in[index]: 1 << index for index in indices if is_float(loop.carry_in[index])
     }
-    for node in loop.body.nodes:
-        if node.op in primitives.ELEMENTWISE:
-            (result,) = node.outputs
-            for value in node.inputs:
-                if value.shape == result.shape:
-                    reads[result] = reads.get(result, 0) | reads.get(value, 0)
+    _follow_elements(loop.body, reads)
 
     family_of = {index: {index} for index in indices}
     for index in indices:
@@ -128,6 +136,22 @@ def _families(loop: Loop, indices: Sequence[int]) -> list[list[int]]:
         if len(family) <= _LARGEST_FAMILY:
             family_of.update(dict.fromkeys(family, family))
     return [sorted(family_of[index]) for index in indices if index == min(family_of[index])]
+
+
+def _follow_elements(graph: ir.Graph, reads: dict[ir.Value, int]) -> None:
+    """Add to `reads` which carries each value of `graph` reads element by element."""
+    for node in graph.nodes:
+        links = []
+        if node.op in primitives.ELEMENTWISE:
+            links = [(value, node.outputs[0]) for value in node.inputs]
+        for branch in ir.bodies(node) if node.op == "cond" else ():
+            ports = zip(branch.inputs, node.inputs[1:], strict=True)
+            reads.update({inner: reads.get(outer, 0) for inner, outer in ports})
+            _follow_elements(branch, reads)
+            links += zip(branch.outputs, node.outputs, strict=True)
+        for value, result in links:
+            if value.shape == result.shape:
+                reads[result] = reads.get(result, 0) | reads.get(value, 0)
 
 
 def run_packed(loop: Loop, buckets: Sequence[Bucket], *operands: Any) -> list[Any]:

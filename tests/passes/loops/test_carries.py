@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax import lax
 
 import jaxopt_fuse as jf
+from jaxopt_fuse._report import hlo
 from tests.helpers import assert_trees_match, kernels
-from tests.passes.loops.checks import check, normal, rewrite
+from tests.passes.loops.checks import QUICK, check, normal, rewrite
 
 PASSES = ("loops", "buckets")
 PARAMS = [{"w": normal(4, 4, seed=i, scale=0.5), "b": normal(4, seed=i)} for i in range(6)]
@@ -100,3 +102,63 @@ def test_python_scalars_going_in_and_coming_out():
         return lax.scan(step, ([0.0] * 8, [xs[0]] * 4), xs)
 
     assert check(fun, normal(5)).said("packed 12 leaves")
+
+
+def kernels_in_loops(fun, *args):
+    text = jax.jit(fun, compiler_options=QUICK).lower(*args).compile().as_text()
+    return sum(kernel.runs for kernel in hlo.kernels(text) if kernel.in_loop)
+
+
+def cascade(leaves, x, rate):
+    """Pairs of a level and a gain, of which each level follows the one before it."""
+    new = []
+    for level, gain in zip(leaves[::2], leaves[1::2], strict=True):
+        new += [x := level + (x - level) / (gain + 2), 1 / (rate + 1 / gain)]
+    return new
+
+
+FUNCTIONS = jnp.sin, jnp.tanh, jnp.exp, jnp.cos
+UPDATES = {
+    "coupled": cascade,
+    "partly coupled": lambda c, x, rate: cascade(c[:10], x, rate) + [rate * v for v in c[10:]],
+    "different": lambda c, x, rate: [FUNCTIONS[i % 4](rate * v) + x for i, v in enumerate(c)],
+    "to the mean": lambda c, x, rate: [v + rate * (sum(c) / len(c) - v) + x for v in c],
+    "in a branch": lambda c, x, rate: lax.cond(x > 0, cascade, lambda c, *_: c, c, x, rate),
+    "not elementwise": lambda c, x, rate: [rate * jnp.cumsum(v).reshape(v.shape) + x for v in c],
+}
+
+
+@pytest.mark.parametrize("shape", [(), (5,)])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad], ids=["forward", "gradient"])
+@pytest.mark.parametrize("update", UPDATES)
+def test_packing_adds_no_kernels(update, transform, shape):
+    @transform
+    def fun(rate, leaves, xs):
+        step = lambda t, c: UPDATES[update](c, xs[t], rate)
+        return sum(map(jnp.sum, lax.fori_loop(0, len(xs), step, leaves)))
+
+    args = np.float32(0.5), [np.ones(shape, np.float32)] * 20, normal(8)
+    result = rewrite(fun, *args, passes=PASSES, platform="cpu")
+    if result.said("packed"):
+        assert kernels_in_loops(result.fun, *args) <= kernels_in_loops(fun, *args)
+
+
+def test_only_the_leaves_that_gain_are_packed():
+    def fun(counts, chain, xs):
+        step = lambda c, x: (([n + 1 for n in c[0]], cascade(c[1], x, 0.5)), None)
+        return lax.scan(step, (counts, chain), xs)[0]
+
+    args = [np.int32(i) for i in range(9)], [np.float32(1)] * 4, normal(5)
+    assert carry_shapes(check(fun, *args, passes=PASSES)) == [()] * 4 + [(9,)]
+
+
+def test_an_update_in_a_branch_gets_matching_buckets():
+    tx = optax.apply_if_finite(optax.adam(1e-2), 3)
+
+    def step(state, batch):
+        updates, opt_state = tx.update(jax.grad(loss)(state[0], batch), state[1])
+        return (optax.apply_updates(state[0], updates), opt_state), None
+
+    fun = lambda state, batches: lax.scan(step, state, batches)[0]
+    result = check(fun, (PARAMS, tx.init(PARAMS)), BATCHES, passes=PASSES)
+    assert carry_shapes(result).count((120,)) == 3
