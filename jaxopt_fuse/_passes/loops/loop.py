@@ -112,9 +112,14 @@ class Loop:
 
     @functools.cached_property
     def computes_gradients(self) -> bool:
-        """Whether this is a backward loop, and no forward one that a checkpoint runs again."""
-        adds_cotangents = any(node.op == "add_any" for node in self.scan.body.nodes)
-        return self.is_backward and (self.scan.reverse or adds_cotangents)
+        """Whether differentiation wrote this loop's sums, or a custom backward rule did.
+
+        `is_backward` misses a nested loop, and takes in a forward one that a checkpoint runs again.
+        """
+        body = self.scan.body
+        readers = map(body.users, self.scan.split_inputs(body.inputs)[1])
+        adds_cotangents = any([node.op for node in users] == ["add_any"] for users in readers)
+        return adds_cotangents or (self.is_backward and self.scan.reverse)
 
     @property
     def is_differentiated(self) -> bool:
