@@ -4,7 +4,7 @@
 recurrent matmuls, `plan` divides the body into small loops and the work between them, `schedules`
 decides how many steps run at once, and `execute` writes the result. Layers with the same recurrence
 may form `waves`, which `wavefront` writes as one loop. `costs` says which scans to leave alone;
-those may have their `carries` packed.
+those may have their `carries` packed, where `savings` expects fewer kernels.
 """
 
 import dataclasses

@@ -11,6 +11,7 @@ from jaxopt_fuse._ir import versions
 from jaxopt_fuse._ir.primitives import MATMULS
 from jaxopt_fuse._passes.loops.kinds import is_float, is_movable
 from jaxopt_fuse._passes.loops.loop import Loop, nbytes
+from jaxopt_fuse._passes.loops.room import Room
 from jaxopt_fuse._passes.record import Context
 
 _PROMISED_SHARE = 0.1  # of memory that is in use anyway
@@ -47,6 +48,7 @@ class Surroundings:
       repeated: Whether one of those is a loop.
       freed: Bytes of residuals that the loops of this graph no longer store.
       headroom: Bytes that one of those loops may take beyond that, scratch memory included.
+      forward, backward: What those loops have left between them in each pass.
     """
 
     resident: int
@@ -55,13 +57,18 @@ class Surroundings:
     repeated: bool = False
     freed: int = 0
     headroom: int = 0
+    forward: Room = dataclasses.field(default_factory=Room)
+    backward: Room = dataclasses.field(default_factory=Room)
 
     @classmethod
     def of(cls, program: ir.Graph) -> Surroundings:
         scans = [node for node in ir.walk(program) if node.op == "scan"]
-        held = [nbytes({*node.inputs, *_stacked_results(node)}) for node in scans]
+        bodies = [program, *(body for node in ir.walk(program) for body in ir.bodies(node))]
+        read = {value for body in bodies for value in body.outputs}  # XLA drops all others
+        read.update(value for node in ir.walk(program) for value in node.inputs)
+        held = [nbytes({*node.inputs, *_stacked_results(node)} & read) for node in scans]
         return cls(
-            max([nbytes(program.inputs), *held]),
+            max([nbytes(read.intersection(program.inputs)), *held]),
             any(node.is_backward for node in scans),
         )
 
@@ -72,12 +79,23 @@ class Surroundings:
         arrays = (value for loop in backward for value in (*loop.consts, *loop.xs, *loop.finals))
         held = freed + nbytes({*graph.inputs, *arrays})
         headroom = max(int(_PROMISED_SHARE * held), self.spare)
-        return dataclasses.replace(self, freed=freed, headroom=headroom)
+        # The forward pass does not hold the cotangents yet.
+        later = [nbytes({x for x in loop.xs if x.node and x.node.is_backward}) for loop in backward]
+        limit = max((self.spare_for(loop) - loop.freed for loop in loops), default=0) + freed
+        before = Room(limit + max(later, default=0))
+        return dataclasses.replace(
+            self, freed=freed, headroom=headroom, forward=before, backward=Room(limit)
+        )
 
     @property
     def spare(self) -> int:
         """Bytes that a rewrite may add."""
         return max(int(_SPARE_SHARE * self.resident), _NEGLIGIBLE_BYTES)
+
+    @property
+    def negligible(self) -> int:
+        """The part of `spare` that a small gradient may not spend on blocks."""
+        return self.spare - int(_SPARE_SHARE * self.resident) if self.has_backward_loop else 0
 
     def spare_for(self, loop: Loop) -> int:
         if loop.freed or not (self.nested and self.has_backward_loop):

@@ -1,8 +1,9 @@
 """Estimates the memory that a plan or a wave needs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._ir.primitives import MATMULS
 from jaxopt_fuse._passes.loops.cut import frontier
 from jaxopt_fuse._passes.loops.kinds import Kind, kind
 from jaxopt_fuse._passes.loops.loop import nbytes
@@ -11,9 +12,10 @@ from jaxopt_fuse._passes.loops.plan import VIEWS, Plan
 from jaxopt_fuse._passes.loops.waves import Wave
 
 _FRESH_SHARE = 0.9  # of partial results; XLA finds the rest in buffers that are idle at the time
+_THREEFRY_WORDS = 4  # for each number drawn: a CPU runs the rounds as a loop over whole arrays
 
 
-def peak_bytes(plan: Plan, counted_xs: Collection[ir.Value]) -> int:
+def peak_bytes(plan: Plan, counted_xs: Collection[ir.Value], platform: str) -> int:
     """The most bytes per step that are stacked at one time, results included.
 
     Of the body's xs only `counted_xs` take part, each until its last use.
@@ -26,10 +28,49 @@ def peak_bytes(plan: Plan, counted_xs: Collection[ir.Value]) -> int:
         for value in values - ignored:
             born.setdefault(value, time)
             dies[value] = time
+    copies = [0] * len(moments)
+    if platform == "cpu":
+        born = _earliest(plan, born)
+        copies = [_cpu_copies(plan, values) for values in moments]
     return max(
-        nbytes(value for value in born if born[value] <= time <= dies[value])
+        copies[time] + nbytes(value for value in born if born[value] <= time <= dies[value])
         for time in range(len(moments))
     )
+
+
+def early_bytes(plan: Plan, steps: int) -> int:
+    """What `steps` steps at once add to the arrays that a loop starts from, known beforehand.
+
+    These are the stacks of the small loops, less the stacks and the sums that they replace.
+    """
+    stacks = nbytes({y for stage in plan.stages for y in stage.ys}) - nbytes(plan.loop.step_ys)
+    sums = nbytes(plan.loop.carry_in[index] for index in plan.sums.terms)
+    return max(steps * stacks - sums, 0)
+
+
+def _earliest(plan: Plan, values: Collection[ir.Value]) -> dict[ir.Value, int]:
+    """The first moment at which each array can exist, which is when a CPU makes it."""
+    born = dict.fromkeys(values, 0)
+    for number, stage in enumerate(plan.stages):
+        carries = (plan.loop.carry_in[index] for index in stage.carries)
+        later = ir.descendants(plan.loop.body, [*carries, *stage.ys])
+        born.update(dict.fromkeys(later.intersection(values), 2 * number + 2))
+    return born | {y: 0 for stage in plan.stages for y in stage.ys}
+
+
+def _cpu_copies(plan: Plan, values: set[ir.Value]) -> int:
+    """What a CPU holds per step besides `values`, in order to compute or to read them."""
+    products = (node for node in plan.sums.nodes if node.op in MATMULS)
+    transposed = [node.inputs[0].size for node in products if values.issuperset(node.inputs)]
+    drawn = (value for value in values if value.op == "random_bits")
+    matmuls = (node for node in plan.loop.body.nodes if node.op in MATMULS)
+    ports = {v for n in matmuls if not plan.loop.is_recurrent(n) for v in (*n.inputs, *n.outputs)}
+    widened = (value for value in values & ports if value.dtype.itemsize < 4)
+    return 4 * (_size(widened) + max(transposed, default=0) + _THREEFRY_WORDS * _size(drawn))
+
+
+def _size(values: Iterable[ir.Value]) -> int:
+    return sum(value.size for value in values)
 
 
 def scratch_bytes(plan: Plan, block: int) -> int:

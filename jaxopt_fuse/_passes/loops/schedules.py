@@ -8,8 +8,9 @@ from jaxopt_fuse._passes.loops import timing
 from jaxopt_fuse._passes.loops.costs import LARGEST_CELL, Surroundings
 from jaxopt_fuse._passes.loops.execute import Schedule
 from jaxopt_fuse._passes.loops.loop import Loop, nbytes
-from jaxopt_fuse._passes.loops.memory import peak_bytes, scratch_bytes, wave_bytes
+from jaxopt_fuse._passes.loops.memory import early_bytes, peak_bytes, scratch_bytes, wave_bytes
 from jaxopt_fuse._passes.loops.plan import Plan
+from jaxopt_fuse._passes.loops.room import Claim
 from jaxopt_fuse._passes.loops.waves import Wave
 
 _SMALLEST_BLOCK = 2
@@ -49,11 +50,16 @@ def _largest_block(
     spare = around.spare_for(loop) - (0 if around.has_backward_loop else nbytes(plan.hoisted))
     ports = zip(loop.step_xs, loop.xs, strict=True)
     xs = [inner for inner, outer in ports if _is_disposable(outer, loop, graph)]
-    per_step = peak_bytes(plan, loop.step_xs)
+    per_step = peak_bytes(plan, loop.step_xs, platform)
     block = loop.length
-    stacked = block * (peak_bytes(plan, xs) - nbytes([*xs, *loop.step_ys]))
-    if stacked > spare:
-        most = min(spare // per_step, loop.length // 2)
+    stacked = block * (peak_bytes(plan, xs, platform) - nbytes([*xs, *loop.step_ys]))
+    most = min((spare - around.negligible) // max(per_step, 1), loop.length // 2)
+    # A GPU may make a stack early too. Where weight gradients are summed, it has room for that.
+    early = early_bytes(plan, block) if platform == "cpu" or not plan.sums.terms else 0
+    claim = Claim(lasting=max(stacked, early)) if platform == "cpu" else Claim(passing=stacked)
+    if stacked > spare or not _take(loop, around, claim, early):
+        if platform == "cpu":
+            return _take_blocks(plan, around, most, per_step, unroll)
         if most < _SMALLEST_BLOCK:
             return None
         block = _divisor_near(loop.length, most, multiple_of=unroll)
@@ -67,6 +73,31 @@ def _largest_block(
     # The largest that fits, or else the leanest.
     block = min(added, key=lambda n: max(added[n], around.headroom))
     return block if added[block] <= max(around.headroom, _NEGLIGIBLE_SCRATCH) else None
+
+
+def _take_blocks(
+    plan: Plan, around: Surroundings, most: int, per_step: int, unroll: int
+) -> int | None:
+    """The largest block up to `most` that fits beside what other loops have taken."""
+    while most >= _SMALLEST_BLOCK:
+        block = _divisor_near(plan.loop.length, most, multiple_of=unroll)
+        odd = plan.loop.length % block  # these steps run outside the loop over blocks
+        claim = Claim(odd * per_step, block * per_step)
+        if _take(plan.loop, around, claim, early_bytes(plan, odd)):
+            return block
+        most = block - 1
+    return None
+
+
+def _take(loop: Loop, around: Surroundings, claim: Claim, early: int) -> bool:
+    """Take `claim` in the pass of `loop` and `early` bytes in any pass before it, if they fit."""
+    claims = [(around.forward, claim)]
+    if loop.is_backward:
+        claims = [(around.forward, Claim(early)), (around.backward, claim)]
+    if fits := all(room.fits(part) for room, part in claims):
+        for room, part in claims:
+            room.take(part)
+    return fits
 
 
 def _suits_indexing(loop: Loop) -> bool:
@@ -108,7 +139,7 @@ def schedule_wave(wave: Wave, spare: int) -> Schedule | None:
     """The fastest blocks for `wave`, or None if its loops are better off one after another."""
     loop = wave.lanes[0].loop
     spare += sum(lane.loop.freed for lane in wave.lanes) - wave_bytes(wave)
-    per_step = sum(peak_bytes(lane.plan, lane.loop.step_xs) for lane in wave.lanes)
+    per_step = sum(peak_bytes(lane.plan, lane.loop.step_xs, "gpu") for lane in wave.lanes)
     # A turn is a whole block, unrolled. That is no more code than two of the loops would have been.
     most = min(_most_unrolled(loop, copies=2), wave.length // 2, spare // max(per_step, 1))
 
