@@ -6,6 +6,7 @@ import jax
 from jax.tree_util import PyTreeDef, keystr, treedef_is_leaf
 
 from jaxopt_fuse._packing.api import open_tree, pack_tree
+from jaxopt_fuse._packing.buffers import copy_leaf
 from jaxopt_fuse._packing.layout import Layout, shape_of
 from jaxopt_fuse._packing.mismatch import require_same_structure
 from jaxopt_fuse._packing.packed import is_packed, pack_leaves
@@ -19,7 +20,13 @@ def pack_state(state: Any, params: Any) -> Any:
     def is_part(node: Any) -> bool:
         return type(node) is type(params) and _is_shaped_like(node, structure)
 
-    return jax.tree.map(lambda x: pack_tree(x) if is_part(x) else x, state, is_leaf=is_part)
+    given = set(map(id, jax.tree.leaves(params)))
+
+    def pack_part(part: Any) -> Any:
+        """A step consumes a `Packed`, so it must not hold the caller's own parameters."""
+        return jax.tree.map(lambda x: copy_leaf(x) if id(x) in given else x, pack_tree(part))
+
+    return jax.tree.map(lambda x: pack_part(x) if is_part(x) else x, state, is_leaf=is_part)
 
 
 def _is_shaped_like(node: Any, params: PyTreeDef) -> bool:

@@ -19,9 +19,12 @@ import jax
 import optax
 from jax.sharding import PartitionSpec, Sharding
 
+from jaxopt_fuse._host.warn import warn_caller
 from jaxopt_fuse._packing.api import holds_packed, open_tree, pack_tree
 from jaxopt_fuse._packing.layout import Bucket, Layout
 from jaxopt_fuse._packing.packed import Packed, assemble, is_packed, pack_leaves
+
+_ARGUMENTS = {"initable", "f", "state", "rest", "transform_non_params", "is_leaf"}
 
 
 class _DiffersByLeaf(Exception):
@@ -34,6 +37,12 @@ def serve_tree_map_params(params: Any) -> None:
     if frame is None:
         return
     call = dict(frame.f_locals)
+    if not call.keys() >= _ARGUMENTS:
+        warn_caller(
+            "This release of optax.tree_map_params sees the buckets of a fused state, not its "
+            "leaves. Pass it jaxopt_fuse.unpack(state)."
+        )
+        return
     state = call["state"]
     if call["f"] is _keep or not holds_packed((state, call["rest"])):
         return

@@ -14,6 +14,13 @@ def is_concrete(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
 
 
+def placement_of(leaf: Any) -> Any:
+    """The sharding that a call has to respect for `leaf`, an array or a shape; or None."""
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf.sharding
+    return leaf.sharding if is_concrete(leaf) and leaf.committed else None
+
+
 def copy_leaf(leaf: Any) -> Any:
     """`leaf` in a buffer of its own, with its type and placement."""
     if isinstance(leaf, np.ndarray):

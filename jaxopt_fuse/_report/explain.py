@@ -57,8 +57,8 @@ def explain(fun: Callable[..., Any], /, *args: Any, measure: bool = False, **kwa
         jitted = cast(Jitted[..., Any], jitted._pure)
 
     step = jitted._step
-    context = step.options.context(jax.tree.leaves(step.dynamic(call)))
-    plan = step.plan(step.hide_static_leaves(call), context, donate=True)
+    hidden = step.hide_static_leaves(call)
+    plan = step.plan(hidden, step.context(hidden), donate=True)
     after = Program(jitted, call)
     before = _baseline(jitted, call, will_run=measure)
     assert plan.reuse is not None

@@ -67,8 +67,8 @@ def jit(
     Args:
       fun: The function. Leave it out to get a decorator.
       passes: Any of "masks", "loops" and "buckets". They always run in that order.
-      memory_budget: "sqrt", or a number of bytes for each differentiated scan, which then keeps
-        checkpoints and recomputes the steps between them.
+      memory_budget: "sqrt", or the most bytes of temporary memory that the function may take. Its
+        differentiated scans then keep checkpoints, and recompute the steps between them.
       debug: Run the function's own operations one at a time, donate nothing, and name the
         operation and line where an error or the first NaN arises.
       **jax_jit_options: Any keyword of `jax.jit`. Giving `donate_argnums` or `donate_argnames`

@@ -55,6 +55,9 @@ def make_plan(
     state = links and find_state(captured, links)
     successors = {leaf: state.successors[leaf] for leaf in state.updated} if state else {}
     original, result = _pack_result(captured, choose_layouts(captured, links, successors))
+    if donate and state and state.is_train_step and not context.donated:
+        donated = find_reuse(state, call, original, result).successors
+        context = dataclasses.replace(context, donated=tuple(donated))
     graph = optimize(original, passes, context)
     reuse = find_reuse(state, call, graph, result) if state and donate else None
     has_statics = not all(isinstance(leaf, Value) for leaf in captured.outputs)

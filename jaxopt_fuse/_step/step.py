@@ -1,8 +1,12 @@
 """The user's function with its options: which arguments are static, and how to plan a call."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
+from jaxopt_fuse._packing.buffers import placement_of
 from jaxopt_fuse._passes.record import Context
 from jaxopt_fuse._step.call.signature import Arguments, Key, Signature, resolve
 from jaxopt_fuse._step.call.static import hide_statics, is_static, static
@@ -54,6 +58,17 @@ class Step:
     def hide_static_arguments(self, call: Arguments) -> Arguments:
         static_keys = self.static_keys(call)
         return call.map(lambda key, x: static(x) if key in static_keys and not is_static(x) else x)
+
+    def context(self, call: Arguments) -> Context:
+        """The setting for passes over a call whose static leaves are hidden."""
+        hidden, by_hand = self.hide_static_arguments(call), self.donated_by_hand(call)
+        keys = [key for key, tree in hidden.items() for _ in jax.tree.leaves(tree)]
+        leaves, _ = hidden.flatten()
+        return dataclasses.replace(
+            self.options.context(leaves),
+            donated=tuple(index for index, key in enumerate(keys) if key in by_hand),
+            shardings=tuple(map(placement_of, leaves)),
+        )
 
     def plan(self, call: Arguments, context: Context, *, donate: bool) -> Plan:
         """Trace and rewrite a call whose static leaves are hidden. It consumes no argument."""

@@ -201,3 +201,15 @@ def test_a_batch_of_fused_states_stays_packed_and_is_donated():
     expected = jax.vmap(tx.update)(grads, state)
     assert_trees_match(jf.jit(jax.vmap(tx.update))(grads, state), expected)
     assert deleted((state[0].mu, state[0].nu))
+
+
+def test_a_state_that_starts_as_the_parameters_does_not_take_them_along():
+    params = on_device({"w": np.ones(3, "f"), "half": np.ones(2, np.float16)})  # no bucket forms
+    average = optax.GradientTransformation(
+        lambda params: optax.EmaState(0, params),
+        lambda grads, state, params: (grads, state._replace(ema=optax.tree.add(state.ema, grads))),
+    )
+    tx = jf.fuse(average)
+    state = tx.init(params)
+    jf.jit(tx.update)(params, state, params)
+    assert deleted(state.ema) and not deleted(params)

@@ -169,7 +169,7 @@ class Cache:
             raise Unchecked
         if attempt.plan is None:
             step = self._step
-            context = step.options.context(jax.tree.leaves(step.dynamic(attempt.call)))
+            context = step.context(attempt.call)
             plan = attempt.plan = step.plan(call, context, donate=self._donate)
             operands = (value for node in plan.graph.nodes for value in node.inputs)
             constants = {value: value.data for value in operands if isinstance(value, Constant)}

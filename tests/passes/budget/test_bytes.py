@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 from jax.extend.core import Primitive
@@ -14,6 +15,7 @@ from jaxopt_fuse._ir import emit
 from jaxopt_fuse._sequence import cudnn
 from tests.helpers import run_passes, temp_bytes
 from tests.sequence.scan_cells import assert_close, least_in, normal, tanh_cell, total
+from tests.trees import updater
 
 ARGS = normal(0, 32, 32, scale=0.2), normal(1, 64, 1, 32)
 
@@ -193,3 +195,17 @@ def test_a_budget_around_cudnn_attention(attend):
     with pytest.raises(ValueError, match="least") as error:
         jf.jit(fun, memory_budget=1000).lower(*args)
     assert temp_bytes(jf.jit(fun, memory_budget=least_in(error)), *args) <= least_in(error)
+
+
+@pytest.mark.parametrize("options", [{}, {"donate_argnums": 0}], ids=["by itself", "by hand"])
+def test_a_step_is_measured_as_it_donates(options):
+    tx = optax.adam(0.1)
+
+    def step(state, xs):
+        return updater(tx)(state, gradient(last)(state[0], xs))
+
+    state = ARGS[0], tx.init(ARGS[0])
+    with pytest.raises(ValueError, match="Raise it") as error:
+        jf.jit(step, memory_budget=1000, **options).lower(state, ARGS[1])
+    least = least_in(error)
+    assert temp_bytes(jf.jit(step, memory_budget=least, **options), state, ARGS[1]) == least
