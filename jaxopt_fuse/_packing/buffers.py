@@ -21,6 +21,14 @@ def placement_of(leaf: Any) -> Any:
     return leaf.sharding if is_concrete(leaf) and leaf.committed else None
 
 
+def as_shape(leaf: Any) -> Any:
+    """What tracing needs to know of `leaf`, without its buffer."""
+    if isinstance(leaf, jax.ShapeDtypeStruct | jax.Ref | jax.core.Tracer):
+        return leaf
+    aval, sharding = jax.typeof(leaf), placement_of(leaf)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
 def copy_leaf(leaf: Any) -> Any:
     """`leaf` in a buffer of its own, with its type and placement."""
     if isinstance(leaf, np.ndarray):

@@ -41,7 +41,7 @@ class Packed:
         raise TypeError("Packed cannot be built directly. Use jaxopt_fuse.pack(tree).")
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("_") and name not in ("_asdict", "_replace"):  # a named tuple's
             raise AttributeError(name)
         skeleton = _skeleton(self)
         part = getattr(skeleton, name)

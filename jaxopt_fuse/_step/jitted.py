@@ -15,11 +15,11 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 import jax
 
 from jaxopt_fuse._ir import Graph, emit, is_tracing
-from jaxopt_fuse._packing.buffers import require_alive
+from jaxopt_fuse._packing.buffers import as_shape, require_alive
 from jaxopt_fuse._step.call.cache import Cache, Unchecked
 from jaxopt_fuse._step.call.flat import RUNS, Convention
 from jaxopt_fuse._step.call.signature import Arguments
-from jaxopt_fuse._step.call.stages import Adapter, Stage
+from jaxopt_fuse._step.call.stages import Adapter, FlatStage, Stage, Trees
 from jaxopt_fuse._step.capture import mimic
 from jaxopt_fuse._step.debug.eager import run_eagerly
 from jaxopt_fuse._step.debug.interpreter import run_debug
@@ -111,7 +111,7 @@ class Jitted(Generic[P, R]):
             is_plain = call is given and not self._cache.has_hidden_results
             return traced if is_plain else Stage(traced, self._adapter(_call_with_statics))
 
-        return self._cache.dispatch(call, trace, returns_all=True)
+        return self._cache.dispatch(call, trace)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """Like `jax.jit(...).lower`."""
@@ -148,12 +148,18 @@ class Jitted(Generic[P, R]):
         return lambda compiled, args, kwargs: call(step, Arguments(args, kwargs), compiled)
 
     def _trace_flat(self, jitted: Any, convention: Convention, call: Arguments) -> Stage:
-        dynamic = self._step.without_static_arguments(call)
-        leaves, arguments = dynamic.flatten()
+        leaves, arguments = self._step.without_static_arguments(call).flatten()
         traced = jitted.trace(*convention.split(leaves))
         step = Step(self._step.fun, self._step.options.without_statics())
         adapter = CompiledCalls(step, self._owner, convention, arguments)
-        return Stage(traced, adapter, (arguments, convention.result))
+        shapes = self._step.as_shapes(call)
+        handed_back = {output: as_shape(leaves[index]) for index, output in convention.handed_back}
+
+        def on_trees() -> Any:
+            return self._nested.dispatch(shapes, lambda jitted, _: shapes.apply(jitted.trace))
+
+        trees = Trees(arguments, convention.result, handed_back)
+        return FlatStage(traced, adapter, trees, on_trees)
 
     def _takes_objects(self, call: Arguments) -> bool:
         return holds_objects(self._step.dynamic(call))

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxopt_fuse._packing.buffers import placement_of
+from jaxopt_fuse._packing.buffers import as_shape, placement_of
 from jaxopt_fuse._passes.record import Context
 from jaxopt_fuse._step.call.signature import Arguments, Key, Signature, resolve
 from jaxopt_fuse._step.call.static import hide_statics, is_static, static
@@ -58,6 +58,11 @@ class Step:
     def hide_static_arguments(self, call: Arguments) -> Arguments:
         static_keys = self.static_keys(call)
         return call.map(lambda key, x: static(x) if key in static_keys and not is_static(x) else x)
+
+    def as_shapes(self, call: Arguments) -> Arguments:
+        """A call whose static leaves are hidden, with no hold on its arrays."""
+        static_keys = self.static_keys(call)
+        return call.map(lambda key, x: x if key in static_keys else jax.tree.map(as_shape, x))
 
     def context(self, call: Arguments) -> Context:
         """The setting for passes over a call whose static leaves are hidden."""

@@ -94,6 +94,7 @@ def test_replace_takes_other_shapes_packed_parts_and_static_fields():
     expected = state.replace(params=on_device(layers(3)), tx=tx, step=7)
     assert_trees_equal(jf.unpack(changed), expected)
     adam = jf.pack(state.opt_state[0]).replace(count=jnp.int32(5))
+    assert adam._replace(count=jnp.int32(6)).count == 6
     assert_trees_equal(jf.unpack(adam), state.opt_state[0]._replace(count=jnp.int32(5)))
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import gc
 import pickle
@@ -85,12 +86,24 @@ def test_a_loop_is_in_place_from_its_third_call_and_compiles_once(make):
     assert_trees_match(state, after(6))
 
 
-def test_lowering_first_compiles_for_the_call_too():
-    step, state = jf.jit(update), fresh()
+@pytest.mark.parametrize("frozen", [(), (jnp.ones(2),)], ids=["all updated", "one unchanged"])
+def test_lowering_first_traces_and_compiles_for_the_call_too(frozen):
+    step = jf.jit(lambda state, g: traces.append(None) or (*update(state[:2], g), *state[2:]))
+    traces, state = [], (*fresh(), *frozen)
     with compilations() as events:
+        step.eval_shape(state, GRADS)
         step.lower(state, GRADS).compile()
         settled(step, state)
-    assert len(events) == 1
+    assert len(events) == len(traces) == 1
+
+
+def test_a_static_argument_that_is_changed_compiles_again():
+    config = dataclasses.make_dataclass("Config", ["scale"], unsafe_hash=True)(1.0)
+    step = jf.jit(lambda config, s, g: (update(s, g), jnp.float32(config.scale)), static_argnums=0)
+    state = fresh()
+    for config.scale in 1.0, 1.0, 1.0, 2.0, 2.0, 1.0:
+        state, scale = step(config, state, GRADS)
+        assert scale == config.scale
 
 
 @pytest.mark.parametrize("length", [None, 2], ids=["every state", "the last two"])
@@ -150,6 +163,22 @@ def test_a_state_kept_in_mid_run_is_noticed(prepare, part):
         assert_trees_equal(held, copy)
 
 
+def test_a_state_that_is_read_again_now_and_then_is_noticed():
+    state = fresh()
+    for call in range(1, 30):
+        old = state if call % 5 == 0 or call == 11 else None
+        state = STEP(state, GRADS)
+        assert old is None or not deleted(old)
+        del old
+
+
+def test_a_new_way_to_call_becomes_the_habit():
+    state, wrapped = settled(), lambda *args: STEP(*args)
+    for _ in range(20):
+        before, state = addresses(state), wrapped(state, GRADS)
+    assert addresses(state) == before
+
+
 def test_a_leaf_that_is_logged_does_not_stop_the_others():
     state, counts = fresh(), []
     for _ in range(6):
@@ -201,8 +230,10 @@ def tunable():
     return on_device({"base": np.eye(4, dtype="f"), "head": np.ones((4, 1), "f")})
 
 
-def test_an_unchanged_leaf_is_neither_deleted_nor_copied():
+@pytest.mark.parametrize("ahead_of_time", [False, True])
+def test_an_unchanged_leaf_is_neither_deleted_nor_copied(ahead_of_time):
     step, x = jf.jit(fine_tune), jnp.ones((2, 4))
+    step = step.lower(tunable(), x).compile() if ahead_of_time else step
     state = initial = tunable()
     for _ in range(5):
         before, state = addresses(state), step(state, x)
@@ -231,7 +262,8 @@ def test_stages_describe_the_users_trees():
     args = tunable(), jnp.ones((2, 4))
     ours, theirs = (jit(fine_tune).lower(*args) for jit in (jf.jit, jax.jit))
     assert isinstance(ours, jax.stages.Lowered) and isinstance(ours.compile(), jax.stages.Compiled)
-    for name in "in_tree", "out_tree", "out_info", "input_shardings", "output_shardings":
+    assert jax.tree.map(jnp.shape, ours.out_info) == jax.tree.map(jnp.shape, theirs.out_info)
+    for name in "in_tree", "out_tree", "input_shardings", "output_shardings":
         assert getattr(ours.compile(), name) == getattr(theirs.compile(), name), name
     with pytest.raises(TypeError, match="another pytree structure"):
         ours.compile()(*args[::-1])

@@ -52,7 +52,6 @@ class _Attempt:
     """What `dispatch` and the traces that it sets off tell each other."""
 
     call: Arguments
-    returns_all: bool
     plan: Plan | None = None
     variant: _Variant | None = None
 
@@ -91,17 +90,11 @@ class Cache:
         self._is_short_of_memory = True
         return True
 
-    def dispatch(
-        self,
-        call: Arguments,
-        action: Callable[[Any, Convention | None], T],
-        *,
-        returns_all: bool = False,
-    ) -> T:
+    def dispatch(self, call: Arguments, action: Callable[[Any, Convention | None], T]) -> T:
         """Apply `action` to the right `jax.jit` for `call`, and to its convention."""
-        route = self._route(call, returns_all) if len(self._used) > 1 else None
-        variant = self._routes.get(route) or self._first_guess(call, returns_all)
-        attempt = _Attempt(call, returns_all)
+        route = self._route(call) if len(self._used) > 1 else None
+        variant = self._routes.get(route) or self._first_guess(call)
+        attempt = _Attempt(call)
         outer, self._local.attempt = getattr(self._local, "attempt", None), attempt
         try:
             while True:
@@ -119,19 +112,18 @@ class Cache:
         if route is not None or attempt.plan is not None:
             if len(self._routes) >= _MAX_ROUTES:
                 self._routes.clear()
-            self._routes[route or self._route(call, returns_all)] = variant
+            self._routes[route or self._route(call)] = variant
         return result
 
-    def _route(self, call: Arguments, returns_all: bool) -> Hashable:
+    def _route(self, call: Arguments) -> Hashable:
         leaves, treedef = self._step.hide_static_arguments(call).flatten()
-        return returns_all, treedef, *map(jax.typeof, leaves)
+        return treedef, *map(jax.typeof, leaves)
 
-    def _first_guess(self, call: Arguments, returns_all: bool) -> _Variant:
+    def _first_guess(self, call: Arguments) -> _Variant:
         guess = self._latest
         if (convention := guess.convention) is not None:
-            is_unfit = convention.handed_back if returns_all else convention.returns_all
             hidden = self._step.hide_static_arguments(call)
-            if is_unfit or convention.arguments != hidden.flatten()[1]:
+            if convention.arguments != hidden.flatten()[1]:
                 guess = guess._replace(convention=None)
         given = self._step.options.jax_options.get("in_shardings")
         if given is None:
@@ -197,4 +189,4 @@ class Cache:
             each_out = for_each_leaf(outs, plan.result)
         except ValueError:
             return None  # for `jax.jit` to explain
-        return make_convention(plan, call, each_in, each_out, returns_all=attempt.returns_all)
+        return make_convention(plan, call, each_in, each_out)

@@ -33,7 +33,6 @@ class Convention:
       donated: Each donated input, with the output that succeeds it.
       memories: The kind of memory that each of those has to be in.
       handed_back: Each input that is also an output, with that output. The program leaves it out.
-      returns_all: Whether the program returns inputs that it could have left out.
       expendable: The donated inputs that are buffers of a `Packed`.
       has_lookalikes: Whether an input that is not donated has the type of one that is.
       in_shardings: The option of that name for each input, if it was given.
@@ -45,7 +44,6 @@ class Convention:
     donated: tuple[tuple[int, int], ...]
     memories: tuple[str, ...]
     handed_back: tuple[tuple[int, int], ...]
-    returns_all: bool
     expendable: frozenset[int]
     has_lookalikes: bool
     in_shardings: tuple[Any, ...] | None
@@ -96,30 +94,22 @@ def make_convention(
     call: Arguments,
     in_shardings: tuple[Any, ...] | None,
     out_shardings: tuple[Any, ...] | None,
-    *,
-    returns_all: bool,
 ) -> Convention | None:
-    """How to run `plan` in place, or None if that would gain nothing.
-
-    With `returns_all` nothing is handed back, and the unchanged leaves of the state are donated.
-    """
+    """How to run `plan` in place, or None if that would gain nothing."""
     reuse, inputs, outputs = plan.reuse, plan.graph.inputs, plan.graph.outputs
     assert reuse is not None
     leaves, arguments = call.flatten()
     ins, outs = in_shardings or [None] * len(inputs), out_shardings or [None] * len(outputs)
-    unchanged = {
+    handed_back = {
         index: output
         for index, output in reuse.unchanged.items()
-        if not (returns_all and reuse.successors.get(index) == output)
-        and _is_placement(ins[index])
-        and _is_placement(outs[output])
+        if _is_placement(ins[index]) and _is_placement(outs[output])
     }
-    handed_back = {} if returns_all else unchanged
     skipped = set(handed_back.values())
     places = [x.sharding if is_concrete(x) else None for x in leaves]
     placed = [(value, x or place) for value, x, place in zip(inputs, ins, places, strict=True)]
     donated = within_memories(
-        {index: output for index, output in reuse.successors.items() if index not in unchanged},
+        {index: output for index, output in reuse.successors.items() if index not in handed_back},
         dict(enumerate(placed)),
         {at: pair for at, pair in enumerate(zip(outputs, outs, strict=True)) if at not in skipped},
     )
@@ -133,7 +123,6 @@ def make_convention(
         tuple(donated.items()),
         tuple(memory_kind(*placed[index]) for index in donated),
         tuple(handed_back.items()),
-        returns_all and bool(reuse.unchanged),
         reuse.expendable.intersection(donated),
         any(types[index] in others for index in donated),
         in_shardings,

@@ -38,6 +38,12 @@ def is_rule(node: Any) -> bool:
     return hasattr(node, "map_prefix")
 
 
+def replicated(sharding: Any) -> Any:
+    """A whole copy in the memory of each of the devices of `sharding`."""
+    sharding = sharding.with_memory_kind("device")
+    return sharding.update(spec=jax.P()) if isinstance(sharding, jax.NamedSharding) else sharding
+
+
 def without_rules(prefix: Any) -> Any:
     """`prefix` as `jax.jit` can check it before any tree is known."""
     return jax.tree.map(lambda x: None if is_rule(x) or x is AsArguments else x, prefix)

@@ -17,14 +17,21 @@ from jaxopt_fuse._step.objects.equinox import inside_modules
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Static:
-    """A value that the function is compiled for. `kind` keeps 1, 1.0 and True apart."""
+    """A value that the function is compiled for.
+
+    `kind` keeps 1, 1.0 and True apart, and `digest` an object from itself after it was changed.
+    """
 
     value: Any
     kind: type
+    digest: int | None
 
 
 def static(value: Any) -> Static:
-    return Static(value, type(value))
+    try:
+        return Static(value, type(value), hash(value))
+    except TypeError:  # which a result may be
+        return Static(value, type(value), None)
 
 
 def is_static(node: Any) -> bool:

@@ -17,6 +17,7 @@ from jax.tree_util import PyTreeDef, default_registry
 from jaxopt_fuse._host.warn import warn_caller
 from jaxopt_fuse._packing.buffers import copy_leaf, explain_deletion, in_memory, is_concrete
 from jaxopt_fuse._step.call.flat import Convention
+from jaxopt_fuse._step.call.shardings import replicated
 from jaxopt_fuse._step.call.signature import Arguments
 from jaxopt_fuse._step.call.static import is_static
 from jaxopt_fuse._step.donation import room
@@ -86,10 +87,10 @@ class InPlace:
         dynamic = [index for index, flag in enumerate(flags) if not flag]
         self._inputs = _picker(dynamic)
         self._statics = _picker([index for index, flag in enumerate(flags) if flag])
-        self._constants = self._typed_statics(leaves) if any(flags) else None
         # A static argument may be a pytree of arrays, which `==` cannot compare.
         is_comparable = all(isinstance(x, Hashable) for x in self._statics(leaves))
         self._treedef = treedef if is_comparable else None
+        self._constants = self._typed_statics(leaves) if any(flags) and is_comparable else None
 
         self._donated = [index for index, _ in convention.donated]
         self._given = _picker(self._donated)
@@ -138,7 +139,7 @@ class InPlace:
 
     def _typed_statics(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
         values = self._statics(leaves)
-        return list(map(type, values)), values
+        return list(map(type, values)), list(map(hash, values)), values
 
     def _run_on_copies(self, inputs: list[Any], verdict: Verdict, is_routine: bool) -> list[Any]:
         spared = [] if _consume_all.get() else [self._donated[slot] for slot in verdict.spared]
@@ -200,8 +201,7 @@ class InPlace:
 
 def _placed(leaf: Any, place: Any, beside: Any) -> Any:
     if place is None and beside is not None:
-        place = beside.with_memory_kind("device")
-        place = place.update(spec=jax.P()) if isinstance(place, jax.NamedSharding) else place
+        place = replicated(beside)
     if not isinstance(leaf, jax.Array):
         return jax.device_put(copy_leaf(leaf), place)  # on a CPU it would share NumPy's memory
     is_there = leaf.committed and place in (leaf.sharding, getattr(leaf.sharding, "spec", None))

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from jaxopt_fuse._packing.buffers import explain_deletion
 
+_LONGEST_MEMORY = 16  # calls
 _NOTHING = itertools.repeat(None)
 
 
@@ -38,25 +39,43 @@ class _Habit(NamedTuple):
 
     Attributes:
       holders: The number of references to the latest, or None if the caller made it.
-      released: The numbers of references that values had which were gone by the next call.
-      kept: The same of those that were not.
+      usual: The number that values have had which were gone by the next call.
+      seen: For how many calls that has been so.
+      streak: For how many calls in a row values with more references have been gone too.
+      kept: The numbers of references that values had which were not gone.
     """
 
     holders: int | None = None
-    released: frozenset[int] = frozenset()
+    usual: int | None = None
+    seen: int = 0
+    streak: int = 0
     kept: frozenset[int] = frozenset()
+
+    def after(self, is_gone: bool) -> "_Habit":
+        """This habit, now that we know what became of the latest value."""
+        if self.holders is None:
+            return self
+        if not is_gone:
+            return self._replace(streak=0, kept=self.kept | {self.holders})
+        if self.usual is None or self.holders < self.usual:
+            return self._replace(usual=self.holders, seen=1, streak=0)
+        if self.holders == self.usual:
+            return self._replace(seen=min(self.seen + 1, _LONGEST_MEMORY), streak=0)
+        if self.holders in self.kept:
+            return self
+        # More references may be a new way to call, or a state that is kept for just one step.
+        if self.streak + 1 < self.seen:
+            return self._replace(streak=self.streak + 1)
+        return self._replace(usual=self.holders, streak=0)
 
 
 @functools.lru_cache(maxsize=1024)
 def _judge(habit: _Habit, is_gone: bool, holders: int, expendable: bool) -> tuple[bool, _Habit]:
     """Whether to consume a value that we returned, given whether the one before it `is_gone`."""
-    before, released, kept = habit
-    if before is not None:
-        released, kept = (released | {before}, kept) if is_gone else (released, kept | {before})
-    fewest = min(released, default=holders)
-    is_usual = holders <= fewest or (holders in released and holders not in kept)
-    has_let_go = before is not None and is_gone
-    return is_usual and (expendable or has_let_go), _Habit(holders, released, kept)
+    has_let_go = habit.holders is not None and is_gone
+    habit = habit.after(is_gone)._replace(holders=holders)
+    is_usual = habit.usual is None or holders <= habit.usual
+    return is_usual and (expendable or has_let_go), habit
 
 
 @dataclasses.dataclass(slots=True)
