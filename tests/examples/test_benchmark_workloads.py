@@ -9,12 +9,15 @@ pytest.importorskip("flax")
 
 from examples.benchmarks import cli, cudnn, data
 from examples.benchmarks.workloads import padding_rnn, rnn, step, sweep, update
+from examples.models import scans
 from examples.models.rnn import StackedRNN
+from jaxopt_fuse import _ir as ir
 
 # Unless named here, a workload is represented by its first case, with every contender.
 SELECTIONS = {
     "update": ["--case", "gpt2/momentum"],
     "rnn": ["--case", "cpu/gru"],
+    "scans": ["--case", "gae/vmap", "linear/batched"],
     "overhead": ["--case", "call", "4-leaves"],
 }
 SLOW_TO_COMPILE = {"padding_rnn", "sweep"}  # these are only traced, below
@@ -75,3 +78,33 @@ def test_cudnn_gets_the_weights_of_the_flax_model():
         return outputs.swapaxes(0, 1), model.apply(variables, inputs)
 
     np.testing.assert_allclose(*both(weights, inputs), atol=1e-6)
+
+
+@pytest.mark.parametrize("name", scans.WORKLOADS)
+def test_a_scan_gives_the_same_in_both_forms(name):
+    workload = scans.WORKLOADS[name]
+    mapped, batched = (
+        jax.tree.leaves(
+            jax.jit(workload.program(form=form)[0])(*workload.arguments(small=True, form=form))
+        )
+        for form in scans.FORMS
+    )
+    for x, by_vmap, by_hand in zip(workload.inputs, mapped, batched, strict=False):
+        assert np.isfinite(by_vmap).all() and np.any(by_vmap)
+        expected = np.moveaxis(np.asarray(by_hand), x.axes.index("B"), 0)
+        np.testing.assert_allclose(by_vmap, expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", scans.WORKLOADS)
+def test_a_scan_traces_at_full_size_and_unrolls_as_asked(name):
+    workload = scans.WORKLOADS[name]
+    function, shapes = workload.program(unroll=16)
+    loops = [ir.Scan.of(node) for node in ir.walk(ir.trace(function, *shapes)) if node.op == "scan"]
+    expected = (workload.full["T"], 16 if workload.can_unroll else 1)
+    assert [(x.length, x.unroll) for x in loops] == [expected] * (2 if workload.argnums else 1)
+
+
+def test_the_associative_mamba_is_the_same_model():
+    first = [x[0] for x in scans.WORKLOADS["mamba"].arguments(small=True)]
+    expected = jax.jit(scans.mamba)(*first)
+    np.testing.assert_allclose(jax.jit(scans.mamba_associative)(*first), expected, atol=1e-5)
