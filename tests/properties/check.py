@@ -42,6 +42,16 @@ def quickly():
     return {name: value for name, value in options.items() if _is_known(name, value)}
 
 
+@contextlib.contextmanager
+def small_loops_rewritten():
+    """Generated programs are too small to gain, and are rewritten all the same."""
+    with (
+        mock.patch.object(costs, "_is_tiny", return_value=False),
+        mock.patch.object(schedules, "_WAVE_GAIN", 0),
+    ):
+        yield
+
+
 def check(program):
     """Raise if the two differ on `program`. Returns the names of the passes that changed it."""
     plain = jax.jit(program.outside(program.fun), compiler_options=quickly())
@@ -53,11 +63,9 @@ def check(program):
         with jax.enable_x64(True):
             return theirs(*args)
 
-    # These programs are too small to gain, and are rewritten all the same.
     with (
         jax.default_device(jax.devices("cpu")[0]),
-        mock.patch.object(costs, "_is_tiny", return_value=False),
-        mock.patch.object(schedules, "_WAVE_GAIN", 0),
+        small_loops_rewritten(),
         _watching_passes() as fired,
     ):
         # A pass may drop the unread part of a result. A gradient taken afterwards then has a plain
