@@ -258,6 +258,14 @@ def test_the_old_parameters_can_be_returned_beside_the_new():
     assert_trees_match((state, previous), (after(5), after(4)[0]))
 
 
+def test_a_leaf_can_be_replaced_by_another_argument():
+    step = jf.jit(lambda state, x: {**fine_tune(state, x), "last": x})
+    state, x = {**tunable(), "last": jnp.zeros((2, 4))}, jnp.ones((2, 4))
+    for _ in range(4):
+        state = step(state, x)
+    assert state["last"] is x and not deleted(x)
+
+
 def test_stages_describe_the_users_trees():
     args = tunable(), jnp.ones((2, 4))
     ours, theirs = (jit(fine_tune).lower(*args) for jit in (jf.jit, jax.jit))

@@ -109,7 +109,7 @@ def make_convention(
     places = [x.sharding if is_concrete(x) else None for x in leaves]
     placed = [(value, x or place) for value, x, place in zip(inputs, ins, places, strict=True)]
     donated = within_memories(
-        {index: output for index, output in reuse.successors.items() if index not in handed_back},
+        {i: o for i, o in reuse.successors.items() if i not in handed_back and o not in skipped},
         dict(enumerate(placed)),
         {at: pair for at, pair in enumerate(zip(outputs, outs, strict=True)) if at not in skipped},
     )
