@@ -7,9 +7,13 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import pytest
 
+from jaxopt_fuse._ir import verify_rewrite
+from jaxopt_fuse._passes import pipeline
+
 jax.config.update("jax_num_cpu_devices", 4)
 # A GPU's default float32 matmul keeps ten bits, which would hide real disagreements.
 jax.config.update("jax_default_matmul_precision", "highest")
+pipeline._verify = verify_rewrite
 
 
 @pytest.fixture
@@ -28,4 +32,4 @@ def x64():
 @pytest.fixture
 def rewrite_tiny_loops(monkeypatch):
     """Rewrite even a loop that is too little work to gain."""
-    monkeypatch.setattr("jaxopt_fuse._passes.loops.costs._is_tiny", lambda *args: False)
+    monkeypatch.setattr("jaxopt_fuse._passes.loops.analyse.network._is_tiny", lambda *args: False)

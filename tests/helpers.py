@@ -8,6 +8,7 @@ from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._passes.pipeline import optimize
 from jaxopt_fuse._passes.record import Context
 from jaxopt_fuse._report.hlo import count_kernels
+from jaxopt_fuse._target import named
 
 
 def to_numpy(leaf):
@@ -48,10 +49,10 @@ def temp_bytes(jitted, *args):
     return jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
-def run_passes(fun, *args, passes, **context):
-    """`fun` after the passes, as (function, graph, decisions). `context` may name a platform."""
+def run_passes(fun, *args, passes, target="cpu", **context):
+    """`fun` after the passes, as (function, graph, decisions)."""
     jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
-    context = Context(**context)
+    context = Context(named(target), **context)
     graph = optimize(ir.read(jaxpr), passes, context)
 
     def rewritten(*args):

@@ -12,7 +12,6 @@ import functools
 import pathlib
 import re
 import sys
-from unittest import mock
 
 import jax
 
@@ -62,8 +61,7 @@ def _benchmarked(build, target):
 
 
 def _text(jitted, args, target):
-    with mock.patch("jaxopt_fuse._step.options.platform_of", return_value=target):
-        jaxpr = with_options(jitted).trace(*args).jaxpr
+    jaxpr = with_options(jitted, target=target).trace(*args).jaxpr
     return re.sub(r"0x[0-9a-f]+", "", str(jaxpr))
 
 

@@ -10,14 +10,16 @@ import jaxopt_fuse as jf
 
 ROOT = pathlib.Path(jf.__file__).parent
 FLOORS = {
-    "_report": 5,
-    "_step": 4,
-    "_optim": 4,
-    "_sequence": 4,
-    "_passes": 3,
+    "_report": 6,
+    "_step": 5,
+    "_optim": 5,
+    "_sequence": 5,
+    "_passes": 4,
+    "_scan": 3,
     "_packing": 2,
     "_ir": 1,
     "_host": 1,
+    "_target": 1,
 }
 PASSES = {path.parent.name for path in ROOT.glob("_passes/*/__init__.py")}
 REQUIRED = {"jax", "jaxopt_fuse", "numpy", "optax", *sys.stdlib_module_names}
@@ -42,8 +44,10 @@ def imported(nodes):
 @pytest.fixture(scope="module")
 def modules():
     """The syntax tree of each file of each subpackage, by the parts of its path."""
-    paths = ROOT.glob("*/**/*.py")
-    return {path.relative_to(ROOT).parts: ast.parse(path.read_text()) for path in paths}
+    paths = set(ROOT.glob("**/*.py")) - {ROOT / "__init__.py"}
+    return {
+        path.relative_to(ROOT).with_suffix("").parts: ast.parse(path.read_text()) for path in paths
+    }
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +77,21 @@ def test_passes_import_neither_each_other_nor_the_pipeline(own_imports):
     for path, name in inside:
         if path[1] in PASSES:
             assert name[1] not in {*PASSES, "pipeline"} - {path[1]}, f"{path} imports {name}"
+
+
+def test_a_scan_flows_one_way_through_the_loops_pass(own_imports):
+    order = ["analyse", "thin", "backends", "choose", "__init__"]
+    inside = [(a, b) for a, b in own_imports if list(a[:2]) == b[:2] == ["_passes", "loops"]]
+    assert {path[2] for path, _ in inside} == set(order)
+    for path, name in inside:
+        assert order.index(name[2]) <= order.index(path[2]), f"{path} imports {name}"
+
+
+def test_only_the_target_tells_one_device_from_another(modules):
+    for path, tree in modules.items():
+        words = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+        if path[0] in ("_passes", "_scan"):
+            assert words.isdisjoint({"cpu", "gpu", "cuda", "tpu"}), path
 
 
 def test_nothing_reaches_into_private_jax(modules):

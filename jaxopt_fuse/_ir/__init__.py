@@ -3,20 +3,21 @@
 from jaxopt_fuse._ir.analysis import (
     ancestors,
     descendants,
+    frontier,
     is_partitioned,
     is_split,
     may_be_partitioned,
     rounds,
     subgraph,
-    verify,
 )
-from jaxopt_fuse._ir.bodies import Scan, bodies, body, is_pure, open_calls, rewrite_bodies, walk
+from jaxopt_fuse._ir.bodies import Scan, bodies, body, open_calls, rewrite_bodies, walk
 from jaxopt_fuse._ir.editor import Editor
-from jaxopt_fuse._ir.emit import bind, emit
-from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value, literal
+from jaxopt_fuse._ir.emit import bind, conform, emit
+from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value, is_float, literal, nbytes
 from jaxopt_fuse._ir.history import history
 from jaxopt_fuse._ir.source import source_line
 from jaxopt_fuse._ir.trace import is_tracing, read, trace
+from jaxopt_fuse._ir.verify import verify, verify_rewrite
 
 __all__ = [
     "Constant",
@@ -29,15 +30,18 @@ __all__ = [
     "bind",
     "bodies",
     "body",
+    "conform",
     "descendants",
     "emit",
+    "frontier",
     "history",
+    "is_float",
     "is_partitioned",
-    "is_pure",
     "is_split",
     "is_tracing",
     "literal",
     "may_be_partitioned",
+    "nbytes",
     "open_calls",
     "read",
     "rewrite_bodies",
@@ -46,5 +50,6 @@ __all__ = [
     "subgraph",
     "trace",
     "verify",
+    "verify_rewrite",
     "walk",
 ]

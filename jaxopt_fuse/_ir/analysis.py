@@ -1,8 +1,8 @@
 """Questions about dataflow. None recurses over nodes: real graphs have 100,000 of them."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 
-from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value
+from jaxopt_fuse._ir.graph import Graph, Node, Value
 
 
 def ancestors(values: Iterable[Value], stop: Container[Value] = ()) -> set[Node]:
@@ -24,6 +24,21 @@ def descendants(graph: Graph, values: Iterable[Value]) -> set[Value]:
     for node in graph.nodes:
         if not found.isdisjoint(node.inputs):
             found.update(node.outputs)
+    return found
+
+
+def frontier(wanted: Iterable[Value], stops: Callable[[Value], bool]) -> list[Value]:
+    """The first values at which `stops` holds, on the ways from `wanted` back to the inputs."""
+    pending = list(dict.fromkeys(wanted))
+    seen, found = set(pending), []
+    for value in pending:  # grows as we go
+        if value.node is None or stops(value):
+            found.append(value)
+            continue
+        for operand in value.node.inputs:
+            if operand not in seen:
+                seen.add(operand)
+                pending.append(operand)
     return found
 
 
@@ -63,18 +78,3 @@ def may_be_partitioned(aval: object) -> bool:
     """Whether an array lives on an Auto mesh, where its type does not say how it is laid out."""
     mesh = getattr(getattr(aval, "sharding", None), "mesh", None)
     return mesh is not None and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
-
-
-def verify(graph: Graph) -> None:
-    """Raise if a value is read before it is computed."""
-    known = set(graph.inputs)
-    for node in graph.nodes:
-        _require(known, node.inputs, node)
-        known.update(node.outputs)
-    _require(known, graph.outputs, "the result")
-
-
-def _require(known: set[Value], values: Iterable[Value], reader: object) -> None:
-    for value in values:
-        if value not in known and not isinstance(value, Constant):
-            raise ValueError(f"{reader} reads {value}, which nothing before it computes")

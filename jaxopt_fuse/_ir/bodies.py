@@ -15,7 +15,7 @@ from jaxopt_fuse._ir import versions
 from jaxopt_fuse._ir.editor import Editor
 from jaxopt_fuse._ir.emit import emit
 from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value
-from jaxopt_fuse._ir.primitives import CALLS, PURE
+from jaxopt_fuse._ir.primitives import PURE
 from jaxopt_fuse._ir.trace import read
 
 _graphs: weakref.WeakKeyDictionary[Any, Graph] = weakref.WeakKeyDictionary()
@@ -46,17 +46,6 @@ def walk(graph: Graph) -> Iterator[Node]:
         yield node
         for inner in bodies(node):
             yield from walk(inner)
-
-
-def is_pure(node: Node) -> bool:
-    """Whether `node` may be moved or repeated: it and all inside it are known to be harmless."""
-    if node.op in PURE:
-        return True
-    return (
-        not node.effects
-        and (node.op in CALLS or node.op in ("cond", "scan", "while"))
-        and all(is_pure(inner) for graph in bodies(node) for inner in graph.nodes)
-    )
 
 
 @dataclasses.dataclass(frozen=True)

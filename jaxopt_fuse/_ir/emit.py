@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+from jax import lax
 from jax.extend import source_info_util
 
 from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value
@@ -30,3 +32,13 @@ def emit(graph: Graph, *arguments: Any) -> list[Any]:
         for value, array in zip(node.outputs, results, strict=True):
             arrays.setdefault(value, array)  # a subgraph may be given one of a node's results
     return [look_up(value) for value in graph.outputs]
+
+
+def conform(array: Any, value: Value) -> Any:
+    """`array` with the dtype and weak type of `value`. No function of `lax` sets the latter."""
+    weak = value.aval.weak_type
+    if isinstance(array, jax.Array) and (array.dtype, array.weak_type) == (value.dtype, weak):
+        return array
+    return lax.convert_element_type_p.bind(
+        array, new_dtype=value.dtype, weak_type=weak, sharding=None
+    )

@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.core import Primitive
 from jax.extend.source_info_util import SourceInfo
@@ -70,6 +71,14 @@ class Constant(Value):
 
     def __repr__(self) -> str:
         return f"<constant: {self.aval}>"
+
+
+def nbytes(values: Iterable[Value]) -> int:
+    return sum(value.nbytes for value in values)
+
+
+def is_float(value: Value) -> bool:
+    return value.dtype is not None and jax.dtypes.issubdtype(value.dtype, np.floating)
 
 
 def literal(value: Value) -> Any | None:

@@ -47,6 +47,27 @@ PURE = (
     | {"bitcast_convert_type", "cummax", "cummin", "cumprod", "cumsum", "pvary"}
 )
 
+ADDITIONS = frozenset({"add", "add_any"})
+SHARD_SUMS = frozenset({"psum", "psum_invariant"})
+VIEWS = frozenset({"reshape", "squeeze", "transpose"})
+RELABELLING = frozenset({"pvary", "reshard", "sharding_constraint"})
+
+# Linear, and with no rounding: a sum over steps may be taken before one of these or after it.
+LINEAR = (
+    RELABELLING
+    | VIEWS
+    | frozenset("broadcast_in_dim concatenate copy neg pad rev slice split stack unstack".split())  # noqa: SIM905
+)
+
+# These fuse into their readers, so computing one again beats storing it.
+CHEAP = ELEMENTWISE | REARRANGING | {"bitcast_convert_type", "empty", "empty2", "name", "pvary"}
+
+# These may run in another order, in another loop, or for all steps at once. The others among them
+# are costly: each needs a kernel of its own.
+MOVABLE = PURE | CHEAP | SHARD_SUMS | RELABELLING | {"scatter", "scatter-add", "sort", "top_k"}
+
+CONTROL_FLOW = frozenset({"cond", "scan", "while"})
+
 # Run one body once, on their operands in order. We keep them whole, for the derivative, barrier
 # or shardings that they carry.
 CALLS = frozenset(
@@ -57,17 +78,12 @@ CALLS = frozenset(
 
 # Running one of these again in its place gives the same result, if all in its bodies do and it
 # has no `dropout_rate`: a vendor's kernel draws that mask from a counter of its own.
-REPEATABLE = (
-    PURE
-    | CALLS
-    | frozenset(
-        """
-    all_gather axis_index cholesky cond cumlogsumexp custom_linear_solve custom_partitioning
+REPEATABLE = MOVABLE | frozenset(
+    """
+    all_gather axis_index cholesky cumlogsumexp custom_linear_solve custom_partitioning
     custom_vmap_call dot_product_attention_bwd_wrapper dot_product_attention_fp8_bwd_wrapper
-    dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd_wrapper fft lu name
-    optimization_barrier platform_index pmax pmin ppermute psum psum_invariant reduce_window_max
-    reduce_window_min reduce_window_sum reshard scaled_matmul_wrapper scan scatter scatter-add
-    scatter_add sharding_constraint sort top_k triangular_solve while
+    dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd_wrapper fft lu
+    optimization_barrier platform_index pmax pmin ppermute reduce_window_max reduce_window_min
+    reduce_window_sum scaled_matmul_wrapper scatter_add triangular_solve
     """.split()  # noqa: SIM905
-    )
 )

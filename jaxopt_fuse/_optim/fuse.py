@@ -22,8 +22,10 @@ from jaxopt_fuse._optim.loss_scale_state import scale_holders
 from jaxopt_fuse._optim.map_params import serve_tree_map_params
 from jaxopt_fuse._optim.transformation import require_transformation
 from jaxopt_fuse._packing.api import holds_packed, open_tree, pack_like
+from jaxopt_fuse._packing.buffers import placement_of
 from jaxopt_fuse._passes.pipeline import optimize
-from jaxopt_fuse._passes.record import Context, platform_of
+from jaxopt_fuse._passes.record import Context
+from jaxopt_fuse._target import locate
 
 
 def fuse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -107,7 +109,7 @@ def _run_fused(step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         return step(*jax.tree.unflatten(treedef, _merge(arrays, others)))
 
     jaxpr, shapes = jax.make_jaxpr(flat_step, return_shape=True)(arrays)
-    graph = optimize(read(jaxpr), ("buckets",), Context(platform_of(arrays)))
+    graph = optimize(read(jaxpr), ("buckets",), Context(locate(map(placement_of, arrays))))
     return jax.tree.unflatten(jax.tree.structure(shapes), emit(graph, *arrays))
 
 

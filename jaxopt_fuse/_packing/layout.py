@@ -165,11 +165,11 @@ def fill_buckets(members: Iterable[int], shapes: Sequence[Shape]) -> Iterator[tu
     ordered = sorted(sizes, key=lambda member: (len(shapes[member]) > 1, sizes[member]))
     small = [member for member in ordered if sizes[member] <= _SMALL_LEAF]
     large = [member for member in ordered if sizes[member] > _SMALL_LEAF]
-    for group, room, seats in (small, _SMALL_BUCKET, None), (large, _LARGE_BUCKET, MAX_OPERANDS):
+    for group, room, most in (small, _SMALL_BUCKET, None), (large, _LARGE_BUCKET, MAX_OPERANDS):
         filled: list[list[int]] = [[]]
         used = 0
         for member in group:
-            if used + sizes[member] > room or len(filled[-1]) == seats:
+            if used + sizes[member] > room or len(filled[-1]) == most:
                 filled.append([])
                 used = 0
             filled[-1].append(member)

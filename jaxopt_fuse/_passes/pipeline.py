@@ -36,7 +36,9 @@ def check_passes(passes: Iterable[str]) -> tuple[str, ...]:
 def optimize(graph: Graph, passes: Collection[str], context: Context) -> Graph:
     """Run the named passes on `graph`, adding their decisions to `context.decisions`."""
     if _has_symbolic_shapes(graph):
-        dataclasses.replace(context, pass_name="all").declined(None, "some shapes are symbolic")
+        dataclasses.replace(context, pass_name="all").declined(
+            None, "symbolic-shapes", "some shapes are symbolic"
+        )
         return graph
     context = dataclasses.replace(
         context, auto_sharded=context.auto_sharded or _is_auto_sharded(graph)
@@ -67,13 +69,13 @@ def _attempt(run: Pass, graph: Graph, context: Context) -> Graph:
     try:
         rewritten = run(graph, context)
         if rewritten is not graph:
-            verify(rewritten)
+            _verify(graph, rewritten)
     except UserError:
         raise
     except Exception as error:
         fault = f"{type(error).__name__}: {error}"
         context.decisions.clear()
-        context.declined(None, f"the pass failed with {fault}")
+        context.declined(None, "failed", f"the pass failed with {fault}")
         warnings.warn(
             f"jaxopt_fuse skipped its {context.pass_name!r} pass, which failed with {fault}. The "
             "results are unaffected, but the step may be slower. This is a bug in jaxopt_fuse; "
@@ -83,6 +85,11 @@ def _attempt(run: Pass, graph: Graph, context: Context) -> Graph:
         )
         return graph
     return rewritten
+
+
+def _verify(before: Graph, after: Graph) -> None:
+    """The tests put `verify_rewrite` in place of this."""
+    verify(after)
 
 
 def _is_auto_sharded(graph: Graph) -> bool:

@@ -1,13 +1,10 @@
 """What a pass is told about the program, and where it writes down what it did."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Any
 
-import jax
-
 from jaxopt_fuse._ir import Node, source_line
-from jaxopt_fuse._packing.buffers import is_concrete
+from jaxopt_fuse._target import CPU, Target
 
 
 class UserError(ValueError):
@@ -22,6 +19,7 @@ class Decision:
     applied: bool
     message: str
     source: str  # the user's `file:line`, or ""
+    code: str  # a short, stable name for what was done or for the reason
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,13 +27,13 @@ class Context:
     """The setting of one run of one pass.
 
     Attributes:
-      platform: "cpu", "gpu" or "tpu". It may guide costs, never correctness.
+      target: What to plan for. It may guide costs, never correctness.
       auto_sharded: Whether XLA may partition values in ways that their types do not show.
       donated: The positions of the graph's inputs that the call donates.
       shardings: Where each input lies, or None where that is not known. Empty if none is.
     """
 
-    platform: str = "cpu"
+    target: Target = CPU
     auto_sharded: bool = False
     memory_budget: int | str | None = None
     donated: tuple[int, ...] = ()
@@ -43,25 +41,14 @@ class Context:
     pass_name: str = ""
     decisions: list[Decision] = dataclasses.field(default_factory=list)
 
-    def applied(self, node: Node | None, message: str) -> None:
+    def applied(self, node: Node | None, code: str, message: str) -> None:
         """Record what was done, at the source line of `node`."""
-        self._record(True, node, message)
+        self._record(True, node, code, message)
 
-    def declined(self, node: Node | None, reason: str) -> None:
+    def declined(self, node: Node | None, code: str, reason: str) -> None:
         """Record why something that looked like a candidate was left alone."""
-        self._record(False, node, reason)
+        self._record(False, node, code, reason)
 
-    def _record(self, applied: bool, node: Node | None, message: str) -> None:
+    def _record(self, applied: bool, node: Node | None, code: str, message: str) -> None:
         source = "" if node is None else source_line(node)
-        self.decisions.append(Decision(self.pass_name, applied, message, source))
-
-
-def platform_of(leaves: Iterable[Any], chosen: Any = None) -> str:
-    """Where a call on `leaves` will run, unless a device or backend was `chosen` for it."""
-    placed = (x for x in leaves if is_concrete(x) and not x.is_deleted() and x.committed)
-    place = (
-        chosen
-        or next((next(iter(leaf.devices())) for leaf in placed), None)
-        or jax.config.jax_default_device  # type: ignore[attr-defined]
-    )
-    return (place if isinstance(place, jax.Device) else jax.local_devices(None, place)[0]).platform
+        self.decisions.append(Decision(self.pass_name, applied, message, source, code))

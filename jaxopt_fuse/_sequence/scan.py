@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_fuse._passes.budget.blocks import scan_blocks
 from jaxopt_fuse._passes.budget.plan import Budget, Costs, Plan, check_budget, longest_block
+from jaxopt_fuse._scan.blocks import scan_blocks
 from jaxopt_fuse._sequence.lengths import Lengths
 from jaxopt_fuse._sequence.ops import sequence_reverse
 from jaxopt_fuse._sequence.scan_budget import Choice, scan_within
 from jaxopt_fuse._sequence.scan_costs import scan_costs, sqrt_plan
 from jaxopt_fuse._sequence.scan_rows import Rows, is_shared, row_lengths
+from jaxopt_fuse._target import locate
 
 Carry = TypeVar("Carry")
 
@@ -230,7 +231,7 @@ class _Loop:
             return self.options.unroll
         # Short blocks without lengths are mostly stacks of layers, whose steps are large.
         is_recurrent = self.rows is not None or steps >= _LONG_BLOCK
-        if jax.default_backend() != "gpu" or isinstance(self.options.budget, int):
+        if not locate().launches_loops or isinstance(self.options.budget, int):
             return 1
         return next((n for n in _GPU_UNROLLS if steps % n == 0), 4) if is_recurrent else 1
 

@@ -25,9 +25,10 @@ from jaxopt_fuse._passes.budget.plan import (
     least_bytes,
     unmet_budget,
 )
-from jaxopt_fuse._passes.record import Context, platform_of
+from jaxopt_fuse._passes.record import Context
 from jaxopt_fuse._sequence.scan_costs import sqrt_plan
 from jaxopt_fuse._sequence.scan_watch import when_reached
+from jaxopt_fuse._target import locate
 
 Positions = tuple[int, ...]
 # Stands in for the loss: for each output that it reads, a function from that to its gradient.
@@ -118,7 +119,7 @@ class _MeasuredLoop:
 
     def __init__(self, planner: _Planner, run: Callable[..., list[Any]], avals: list[Any]) -> None:
         self.planner, self.run, self.avals = planner, run, avals
-        self.context = Context(platform_of(()))
+        self.context = Context(locate())
         self.measure = functools.cache(self._measure)
 
     @functools.cached_property

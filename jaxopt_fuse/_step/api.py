@@ -33,6 +33,7 @@ def jit(
     passes: Iterable[str] = ...,
     memory_budget: int | str | None = ...,
     debug: bool = ...,
+    target: str | None = ...,
     **jax_jit_options: Any,
 ) -> Jitted[P, R]: ...
 @overload
@@ -43,6 +44,7 @@ def jit(
     passes: Iterable[str] = ...,
     memory_budget: int | str | None = ...,
     debug: bool = ...,
+    target: str | None = ...,
     **jax_jit_options: Any,
 ) -> Decorator: ...
 def jit(
@@ -52,6 +54,7 @@ def jit(
     passes: Iterable[str] = DEFAULT_PASSES,
     memory_budget: int | str | None = None,
     debug: bool = False,
+    target: str | None = None,
     **jax_jit_options: Any,
 ) -> Any:
     """`jax.jit` for train steps: the same results, in less time and memory.
@@ -71,6 +74,8 @@ def jit(
         differentiated scans then keep checkpoints, and recompute the steps between them.
       debug: Run the function's own operations one at a time, donate nothing, and name the
         operation and line where an error or the first NaN arises.
+      target: What to plan for: None for where the call runs or is lowered, "cpu", "gpu", or a CUDA
+        architecture such as "sm_90". It changes the plan, never the result.
       **jax_jit_options: Any keyword of `jax.jit`. Giving `donate_argnums` or `donate_argnames`
         replaces automatic donation, so `donate_argnums=()` turns it off.
 
@@ -86,7 +91,7 @@ def jit(
     >>> params["b"]
     Array([-1.], dtype=float32)
     """
-    options = Options.checked(passes, memory_budget, debug, **jax_jit_options)
+    options = Options.checked(passes, memory_budget, debug, target, **jax_jit_options)
 
     def decorate(fun: Callable[P, R], /) -> Jitted[P, R]:
         require_callable(fun, "jit")
@@ -100,6 +105,7 @@ def rewrite(
     *,
     passes: Iterable[str] = DEFAULT_PASSES,
     memory_budget: int | str | None = None,
+    target: str | None = None,
 ) -> Callable[P, R]:
     """The rewrites of `jit` alone, for use under your own `jax.jit`, `nnx.jit` or `shard_map`.
 
@@ -110,13 +116,14 @@ def rewrite(
       fun: The function.
       passes: As for `jit`.
       memory_budget: As for `jit`.
+      target: As for `jit`.
 
     >>> decay = jax.jit(jf.rewrite(lambda tree: jax.tree.map(lambda x: x / 2, tree)))
     >>> decay(jf.pack([jnp.ones(1), jnp.ones(2)]))[1]
     Array([0.5, 0.5], dtype=float32)
     """
     require_callable(fun, "rewrite")
-    step = Step(fun, Options.checked(passes, memory_budget))
+    step = Step(fun, Options.checked(passes, memory_budget, target=target))
 
     @mimic(fun)
     def rewritten(*args: Any, **kwargs: Any) -> Any:

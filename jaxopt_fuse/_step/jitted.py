@@ -6,6 +6,7 @@ the call down the checked path, and keeps later calls there if the need will las
 warm call goes through `InPlace`, which flattens the arguments so that `jax.jit` need not.
 """
 
+import dataclasses
 import functools
 import importlib
 import types
@@ -19,7 +20,8 @@ from jaxopt_fuse._packing.buffers import as_shape, require_alive
 from jaxopt_fuse._step.call.cache import Cache, Unchecked
 from jaxopt_fuse._step.call.flat import RUNS, Convention
 from jaxopt_fuse._step.call.signature import Arguments
-from jaxopt_fuse._step.call.stages import Adapter, FlatStage, Stage, Trees
+from jaxopt_fuse._step.call.stages import Adapter, FlatStage, Retargetable, Stage, Trees
+from jaxopt_fuse._step.call.static import show_statics
 from jaxopt_fuse._step.capture import mimic
 from jaxopt_fuse._step.debug.eager import run_eagerly
 from jaxopt_fuse._step.debug.interpreter import run_debug
@@ -30,6 +32,7 @@ from jaxopt_fuse._step.objects.calls import call_with_objects, copy_objects, fre
 from jaxopt_fuse._step.objects.freezing import holds_objects, reveal
 from jaxopt_fuse._step.options import Options
 from jaxopt_fuse._step.step import Step
+from jaxopt_fuse._target import named
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -111,7 +114,20 @@ class Jitted(Generic[P, R]):
             is_plain = call is given and not self._cache.has_hidden_results
             return traced if is_plain else Stage(traced, self._adapter(_call_with_statics))
 
-        return self._cache.dispatch(call, trace)
+        traced = self._cache.dispatch(call, trace)
+        options, shapes = self._step.options, self._step.as_shapes(call)
+        planned = self._step.context(call).target.platform
+
+        def again(platform: str) -> Any:
+            if options.target or named(platform).platform == planned:
+                return traced
+            static_keys = self._step.static_keys(shapes)
+            retargeted = Jitted(self._step.fun, dataclasses.replace(options, target=platform))
+            return shapes.map(lambda key, x: x if key in static_keys else show_statics(x)).apply(
+                retargeted.trace
+            )
+
+        return Retargetable(traced, again)  # type: ignore[return-value]
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """Like `jax.jit(...).lower`."""

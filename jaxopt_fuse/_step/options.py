@@ -5,9 +5,13 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import jax
+
+from jaxopt_fuse._packing.buffers import placement_of
 from jaxopt_fuse._passes.budget.plan import check_budget
 from jaxopt_fuse._passes.pipeline import check_passes
-from jaxopt_fuse._passes.record import Context, platform_of
+from jaxopt_fuse._passes.record import Context
+from jaxopt_fuse._target import check_target, locate, named
 
 _DONATION = "donate_argnums", "donate_argnames"
 _STATICS = "static_argnums", "static_argnames"
@@ -19,14 +23,26 @@ class Options:
     memory_budget: int | str | None
     debug: bool
     jax_options: Mapping[str, Any]
+    target: str | None = None
 
     @classmethod
     def checked(
-        cls, passes: Iterable[str], memory_budget: Any, debug: bool = False, **jax_options: Any
+        cls,
+        passes: Iterable[str],
+        memory_budget: Any,
+        debug: bool = False,
+        target: Any = None,
+        **jax_options: Any,
     ) -> "Options":
         for name in jax_options.keys() & {*_DONATION, *_STATICS}:
             jax_options[name] = _check_selection(name, jax_options[name])
-        return cls(check_passes(passes), check_budget(memory_budget), bool(debug), jax_options)
+        return cls(
+            check_passes(passes),
+            check_budget(memory_budget),
+            bool(debug),
+            jax_options,
+            check_target(target),
+        )
 
     @property
     def donates_automatically(self) -> bool:
@@ -42,8 +58,12 @@ class Options:
 
     def context(self, leaves: Iterable[Any] = ()) -> Context:
         """The setting for passes over a call with these leaves, where they are known."""
-        chosen = self.jax_options.get("device") or self.jax_options.get("backend")
-        return Context(platform_of(leaves, chosen), self.sets_shardings, self.memory_budget)
+        shardings = tuple(map(placement_of, leaves))
+        given = self.jax_options.get
+        placed = *shardings, *jax.tree.leaves((given("in_shardings"), given("out_shardings")))
+        chosen = given("device") or given("backend")
+        target = named(self.target) if self.target else locate(placed, chosen)
+        return Context(target, self.sets_shardings, self.memory_budget, shardings=shardings)
 
 
 def _check_selection(name: str, given: Any) -> tuple[Any, ...] | None:

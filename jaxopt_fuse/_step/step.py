@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxopt_fuse._packing.buffers import as_shape, placement_of
+from jaxopt_fuse._packing.buffers import as_shape
 from jaxopt_fuse._passes.record import Context
 from jaxopt_fuse._step.call.signature import Arguments, Key, Signature, resolve
 from jaxopt_fuse._step.call.static import hide_statics, is_static, static
@@ -72,7 +72,6 @@ class Step:
         return dataclasses.replace(
             self.options.context(leaves),
             donated=tuple(index for index, key in enumerate(keys) if key in by_hand),
-            shardings=tuple(map(placement_of, leaves)),
         )
 
     def plan(self, call: Arguments, context: Context, *, donate: bool) -> Plan:

@@ -10,6 +10,8 @@ import pytest
 from jax import lax
 
 from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._ir.mobility import first_outside
+from jaxopt_fuse._ir.primitives import MOVABLE
 from tests.helpers import assert_trees_equal
 
 X = np.array([1.0, -2.0, 3.0], np.float32)
@@ -154,6 +156,29 @@ def test_verify_rejects_a_value_that_is_read_too_early(diamond):
         ir.verify(ir.Graph(diamond.inputs, diamond.nodes[:-1], diamond.outputs))
 
 
+def test_the_verifier_finds_a_node_twice_a_wrong_type_and_effects_out_of_order():
+    def fun(x, n):
+        jax.debug.print("first", ordered=True)
+        jax.debug.print("second", ordered=True)
+        return jnp.sin(x)
+
+    graph = ir.trace(fun, X, np.int32(1))
+    first, second, sine = graph.nodes
+    ir.verify_rewrite(graph, graph)
+    on_integer = ir.Node(
+        lax.neg_p, graph.inputs[1:], {}, [sine.outputs[0].aval], sine.origin, False
+    )
+    for nodes, outputs, message in [
+        ([first, second, sine, sine], sine.outputs, "twice"),
+        ([second, first, sine], sine.outputs, "effects"),
+        ([first, sine], sine.outputs, "effects"),
+        ([first, second], graph.inputs[1:], "the results are"),
+        ([first, second, on_integer], on_integer.outputs, "results of <neg"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            ir.verify_rewrite(graph, ir.Graph(graph.inputs, nodes, outputs))
+
+
 def test_a_graph_prints_one_line_for_each_node():
     assert str(ir.trace(lambda x: x * 2, X)).splitlines() == [
         "graph(%0: float32[3]):",
@@ -168,7 +193,7 @@ def test_a_graph_prints_one_line_for_each_node():
 )
 def test_a_loop_is_as_pure_as_all_that_is_inside_it(step, pure):
     graph = ir.trace(lambda x: lax.fori_loop(0, 2, lambda _, x: jax.checkpoint(step)(x), x), X)
-    assert [ir.is_pure(node) for node in graph.nodes] == [pure]
+    assert (first_outside(graph.nodes, MOVABLE) is None) == pure
 
 
 def test_a_notebook_cell_is_named_as_in_a_traceback(monkeypatch):

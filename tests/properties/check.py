@@ -13,10 +13,9 @@ import numpy as np
 
 import jaxopt_fuse as jf
 from jaxopt_fuse._packing.packed import assemble, is_packed
-from jaxopt_fuse._passes.loops import costs, schedules
-from jaxopt_fuse._passes.pipeline import DEFAULT_PASSES
+from jaxopt_fuse._passes.loops.analyse import network
+from jaxopt_fuse._passes.loops.backends import wavefront
 from jaxopt_fuse._passes.record import Context, UserError
-from tests.helpers import run_passes
 from tests.properties.agreement import assert_same_maths
 from tests.properties.arithmetic import EFFECTS
 from tests.properties.programs import gradient, unchanged
@@ -46,8 +45,8 @@ def quickly():
 def small_loops_rewritten():
     """Generated programs are too small to gain, and are rewritten all the same."""
     with (
-        mock.patch.object(costs, "_is_tiny", return_value=False),
-        mock.patch.object(schedules, "_WAVE_GAIN", 0),
+        mock.patch.object(network, "_is_tiny", return_value=False),
+        mock.patch.object(wavefront, "_MARGIN", 0),
     ):
         yield
 
@@ -102,19 +101,10 @@ class _Ours:
 
 
 def _compile(program):
-    budget, is_outermost = program.memory_budget, program.outside is unchanged
-    if program.platform == "cpu" and is_outermost:
-        return jf.jit(program.fun, memory_budget=budget, compiler_options=quickly())
-    if program.platform == "cpu":
-        inner = jf.jit(program.fun, memory_budget=budget)
-    else:
-        on_packed = jf.rewrite(program.fun, passes=())
-
-        def inner(*args):
-            context = {"platform": program.platform, "memory_budget": budget}
-            return run_passes(on_packed, *args, passes=DEFAULT_PASSES, **context)[0](*args)
-
-    return jax.jit(program.outside(inner), compiler_options=quickly())
+    options = {"memory_budget": program.memory_budget, "target": program.target}
+    if program.outside is unchanged:
+        return jf.jit(program.fun, **options, compiler_options=quickly())
+    return jax.jit(program.outside(jf.jit(program.fun, **options)), compiler_options=quickly())
 
 
 def _pack(pack, tree):
@@ -160,11 +150,11 @@ def _watching_passes():
     """Yields the passes that apply a rewrite. One that fails raises, instead of being skipped."""
     fired, applied = set(), Context.applied
 
-    def note(context, node, message):
+    def note(context, node, code, message):
         fired.add(context.pass_name)
-        if "share a loop" in message:
-            fired.add("waves")
-        applied(context, node, message)
+        if code == "wavefront":
+            fired.add("wavefronts")
+        applied(context, node, code, message)
 
     with mock.patch.object(Context, "applied", note), warnings.catch_warnings():
         warnings.filterwarnings("error", "jaxopt_fuse skipped|Some donated buffers")

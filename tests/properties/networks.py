@@ -13,7 +13,7 @@ from tests.properties.cells import recurrent
 from tests.properties.masking import masking
 
 
-def feed_forward(rng, half):
+def inputs_forward(rng, half):
     unary, binary, axis = rng.choice(UNARY), rng.choice(BINARY), rng.randrange(3)
     reduce = rng.choice([jnp.mean, jnp.max, jax.nn.logsumexp])
 
@@ -123,7 +123,7 @@ def nested(rng, block):
 
 def network(rng, main, half):
     """A function of weights, a batch and its lengths, which has at least one `main` block."""
-    kinds = [main, *rng.choices([feed_forward, masking, recurrent], k=rng.random() < 0.3)]
+    kinds = [main, *rng.choices([inputs_forward, masking, recurrent], k=rng.random() < 0.3)]
     rng.shuffle(kinds)
     blocks = [nested(rng, kind(rng, half)) for kind in kinds]
 

@@ -106,7 +106,7 @@ class Program:
     replaces_first: bool
     rounding: float
     memory_budget: int | str | None
-    platform: str
+    target: str
 
 
 def generate(seed):
@@ -140,7 +140,7 @@ def generate(seed):
         replaces_first=inside is descent or main is update,
         rounding=rounding_of(half or np.float32, args[1][..., 0].size if main is recurrent else 0),
         memory_budget=budget,
-        platform="gpu" if is_stack or (main is not masking and rng.random() < 0.3) else "cpu",
+        target="gpu" if is_stack or (main is not masking and rng.random() < 0.3) else "cpu",
     )
 
 

@@ -25,7 +25,7 @@ def test_generated_programs_agree_and_exercise_every_pass():
             raise
     for name, share in {"loops": 0.2, "buckets": 0.2, "masks": 0.1, "budget": 0.03}.items():
         assert fired.count(name) >= share * len(SEEDS), name
-    assert "waves" in fired
+    assert "wavefronts" in fired
 
 
 def test_a_seed_always_gives_the_same_arguments():

@@ -14,7 +14,7 @@ def test_a_generated_total_is_as_accurate(seed):
     totals = generate(seed)
     with jax.enable_x64(totals.x64):
         fun, _, decisions = run_passes(
-            totals.fun, *totals.args, passes=("loops", "buckets"), platform=totals.platform
+            totals.fun, *totals.args, passes=("loops", "buckets"), target=totals.target
         )
         assert any(decision.applied for decision in decisions)
         assert_as_accurate(fun, totals.fun, totals.args, quickly())

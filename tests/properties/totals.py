@@ -43,7 +43,7 @@ class Totals:
     fun: Callable
     args: tuple
     x64: bool
-    platform: str
+    target: str
 
 
 def running_total(terms, dtype=None, **options):

@@ -6,20 +6,20 @@ pass needs no word from `pack`, and works the same in a loop's body.
 
 from jaxopt_fuse._ir import Graph, rewrite_bodies
 from jaxopt_fuse._passes.buckets import views
+from jaxopt_fuse._passes.buckets.analysis import Analysis
 from jaxopt_fuse._passes.buckets.branches import thread_buckets
 from jaxopt_fuse._passes.buckets.collectives import merge_sums
 from jaxopt_fuse._passes.buckets.columns import split_column_sums
 from jaxopt_fuse._passes.buckets.fuse import Fuser
 from jaxopt_fuse._passes.buckets.shards import thread_shard_maps
-from jaxopt_fuse._passes.buckets.survey import Survey
 from jaxopt_fuse._passes.record import Context
 
 
 def run(graph: Graph, context: Context) -> Graph:
     graph = merge_sums(thread_shard_maps(graph, context), context)
     if any(views.is_flat(node, "split") or views.is_total(node) for node in graph.nodes):
-        survey = Survey(graph)
-        threaded = thread_buckets(survey, context)
-        graph = Fuser(survey if threaded is graph else Survey(threaded), context).run()
+        analysis = Analysis(graph)
+        threaded = thread_buckets(analysis, context)
+        graph = Fuser(analysis if threaded is graph else Analysis(threaded), context).run()
     graph = split_column_sums(graph, context)
     return rewrite_bodies(graph, lambda body: run(body, context))

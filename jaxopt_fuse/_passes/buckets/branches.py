@@ -9,24 +9,26 @@ from jax import lax
 from jaxopt_fuse._ir import Editor, Graph, Node, Value, bodies, emit
 from jaxopt_fuse._packing.flat import cut, join
 from jaxopt_fuse._passes.buckets import views
-from jaxopt_fuse._passes.buckets.survey import Survey, rows_by_seat
+from jaxopt_fuse._passes.buckets.analysis import Analysis, rows_by_slot
 from jaxopt_fuse._passes.record import Context
 
 
-def thread_buckets(survey: Survey, context: Context) -> Graph:
-    editor = Editor(survey.graph)
-    for node in survey.graph.nodes:
+def thread_buckets(analysis: Analysis, context: Context) -> Graph:
+    editor = Editor(analysis.graph)
+    for node in analysis.graph.nodes:
         if node.op != "cond" or node.effects or node.params.get("branches_platforms") is not None:
             continue
         # Cutting a leaf out inside the branch saves copying it out to pass it in.
         splits = {_split_behind(value): None for value in node.inputs[1:]}
         buckets = [split for split in splits if split is not None]
-        groups = _group_results(node, survey)
+        groups = _group_results(node, analysis)
         if buckets and groups:
             operands = [*(split.inputs[0] for split in buckets), *node.inputs]
             branch = functools.partial(_cond, node, buckets, groups)
             editor.replace(node.outputs, editor.call(branch, *operands, like=node))
-            context.applied(node, f"passed {len(buckets)} buckets whole through a cond")
+            context.applied(
+                node, "through-cond", f"passed {len(buckets)} buckets whole through a cond"
+            )
     return editor.finish()
 
 
@@ -36,12 +38,12 @@ def _split_behind(value: Value) -> Node | None:
     return piece.node if is_piece else None
 
 
-def _group_results(node: Node, survey: Survey) -> list[list[Value]]:
+def _group_results(node: Node, analysis: Analysis) -> list[list[Value]]:
     """The results of `node` that end up in one bucket, in its order."""
-    return rows_by_seat(
-        (value, survey.seats[value], (value.dtype, value.aval.manual_axis_type))
+    return rows_by_slot(
+        (value, analysis.slots[value], (value.dtype, value.aval.manual_axis_type))
         for value in node.outputs
-        if value in survey.seats and views.is_ordinary(value) and not value.aval.weak_type
+        if value in analysis.slots and views.is_ordinary(value) and not value.aval.weak_type
     )
 
 

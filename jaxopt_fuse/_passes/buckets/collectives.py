@@ -5,13 +5,12 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from jaxopt_fuse._ir import Editor, Graph, Node, Value, bind, may_be_partitioned
+from jaxopt_fuse._ir.primitives import SHARD_SUMS
 from jaxopt_fuse._packing.flat import cut, join
 from jaxopt_fuse._packing.layout import fill_buckets
 from jaxopt_fuse._passes.buckets import views
-from jaxopt_fuse._passes.buckets.survey import Seat, Survey
+from jaxopt_fuse._passes.buckets.analysis import Analysis, Slot
 from jaxopt_fuse._passes.record import Context
-
-_SUMS = frozenset({"psum", "psum_invariant"})
 
 # A larger array spends its time on the wire, so merging would only add a copy and stop its
 # transfer from overlapping the rest of the backward pass.
@@ -22,25 +21,25 @@ def merge_sums(graph: Graph, context: Context) -> Graph:
     groups = [group for group in _independent_sums(graph) if len(group) > 1]
     if not groups:
         return graph
-    survey, editor = Survey(graph), Editor(graph)
+    analysis, editor = Analysis(graph), Editor(graph)
     edits = []
     for group in groups:
-        for bucket in _into_buckets(group, survey, context):
+        for bucket in _into_buckets(group, analysis, context):
             merged = functools.partial(_sum_together, bucket[0])
             results = editor.call(merged, *(node.inputs[0] for node in bucket), like=bucket[0])
             edits.append((editor.replace([node.outputs[0] for node in bucket], results), bucket))
     merged_graph = editor.finish()
     for edit, bucket in edits:
         if editor.dropped(edit):
-            context.declined(bucket[0], "an effect has to happen between two psums")
+            context.declined(bucket[0], "has-effects", "an effect has to happen between two psums")
         else:
-            context.applied(bucket[0], f"merged {len(bucket)} psums into one")
+            context.applied(bucket[0], "merged-psums", f"merged {len(bucket)} psums into one")
     return merged_graph
 
 
 def _independent_sums(graph: Graph) -> list[list[Node]]:
     """Sums of one kind, with equally many sums after them, so that none needs another's result."""
-    if not any(node.op in _SUMS for node in graph.nodes):
+    if not any(node.op in SHARD_SUMS for node in graph.nodes):
         return []
     after: dict[Node, int] = {}
     groups: dict[Hashable, list[Node]] = {}
@@ -52,12 +51,12 @@ def _independent_sums(graph: Graph) -> list[list[Node]]:
             groups.setdefault(key, []).append(node)
         for value in node.inputs:
             if value.node is not None:
-                after[value.node] = max(after.get(value.node, 0), height + (node.op in _SUMS))
+                after[value.node] = max(after.get(value.node, 0), height + (node.op in SHARD_SUMS))
     return [group[::-1] for group in groups.values()]
 
 
 def _can_merge(node: Node) -> bool:
-    if node.op not in _SUMS or len(node.inputs) != 1 or node.effects:
+    if node.op not in SHARD_SUMS or len(node.inputs) != 1 or node.effects:
         return False
     operand = node.inputs[0]
     return (
@@ -67,32 +66,36 @@ def _can_merge(node: Node) -> bool:
     )
 
 
-def _into_buckets(group: Sequence[Node], survey: Survey, context: Context) -> Iterator[list[Node]]:
+def _into_buckets(
+    group: Sequence[Node], analysis: Analysis, context: Context
+) -> Iterator[list[Node]]:
     """Gradients of packed leaves are laid out as those are, so that the update reads one buffer."""
-    seated: dict[Node, dict[Node, int]] = {}
+    slotted: dict[Node, dict[Node, int]] = {}
     others = []
     for node in group:
-        if (seat := _find_seat(node.outputs[0], survey)) is not None:
-            seated.setdefault(seat.bucket, {})[node] = seat.position
+        if (slot := _find_slot(node.outputs[0], analysis)) is not None:
+            slotted.setdefault(slot.bucket, {})[node] = slot.position
         elif node.inputs[0].size <= _MAX_ELEMENTS:
             others.append(node)
         else:
-            context.declined(node, f"a psum of {node.inputs[0].size} elements is best left alone")
-    for nodes in seated.values():
+            context.declined(
+                node, "large-psum", f"a psum of {node.inputs[0].size} elements is best left alone"
+            )
+    for nodes in slotted.values():
         if len(nodes) > 1:
             yield sorted(nodes, key=nodes.__getitem__)
     for bucket in fill_buckets(range(len(others)), [node.inputs[0].shape for node in others]):
         yield [others[position] for position in bucket]
 
 
-def _find_seat(value: Value, survey: Survey) -> Seat | None:
+def _find_slot(value: Value, analysis: Analysis) -> Slot | None:
     """A sum may still be transposed, or lose an axis of length one, before it is a gradient."""
-    while value not in survey.seats:
-        users = survey.graph.users(value)
+    while value not in analysis.slots:
+        users = analysis.graph.users(value)
         if len(users) != 1 or [result.size for result in users[0].outputs] != [value.size]:
             return None
         value = users[0].outputs[0]
-    return survey.seats[value]
+    return analysis.slots[value]
 
 
 def _sum_together(node: Node, *arrays: Any) -> list[Any]:

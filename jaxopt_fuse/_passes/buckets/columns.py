@@ -18,29 +18,33 @@ from jax import lax
 from jaxopt_fuse._ir import Editor, Graph, Node, is_partitioned, rounds
 from jaxopt_fuse._packing.flat import MAX_OPERANDS, cut
 from jaxopt_fuse._passes.record import Context
+from jaxopt_fuse._target import COLUMNS_PER_BLOCK, LONGEST_UNSPLIT_SUM, Target
 
 _FEWEST_ROWS = 1024
-_MOST_ROWS = 4096  # XLA splits a longer sum itself
-_MOST_COLUMNS = 4096  # more than these give every processor a block anyway
 _MOST_PARTS = 32
 _FEWEST_SUMS = 4  # to share the cost of the second stage
 
 
 def split_column_sums(graph: Graph, context: Context) -> Graph:
-    if context.platform != "gpu" or context.auto_sharded:
+    if not context.target.splits_sums or context.auto_sharded:
         return graph
     editor = Editor(graph)
-    for batch in _find_batches(graph):
+    for batch in _find_batches(graph, context.target):
         results = [node.outputs[0] for node in batch]
         add_up = functools.partial(_add_up, _count_parts(batch[0]), [x.shape for x in results])
         operands = [node.inputs[0] for node in batch]
         editor.replace(results, editor.call(add_up, *operands, like=batch[0]))
-        context.applied(batch[0], f"spread {len(batch)} sums over the batch across the GPU")
+        context.applied(
+            batch[0], "split-sums", f"spread {len(batch)} sums over the batch across the GPU"
+        )
     return editor.finish()
 
 
-def _find_batches(graph: Graph) -> list[list[Node]]:
+def _find_batches(graph: Graph, target: Target) -> list[list[Node]]:
     parts = {node: count for node in graph.nodes if (count := _count_parts(node))}
+    # More columns give every processor a block anyway.
+    most = COLUMNS_PER_BLOCK * target.processors
+    parts = {node: count for node, count in parts.items() if node.outputs[0].size <= most}
     groups: dict[Hashable, list[Node]] = collections.defaultdict(list)
     for node, number in rounds(graph, parts).items():
         result = node.outputs[0]
@@ -62,8 +66,8 @@ def _count_parts(node: Node) -> int:
     rows = math.prod(operand.shape[: len(axes)])
     if (
         axes == list(range(len(axes)))
-        and _FEWEST_ROWS <= rows <= _MOST_ROWS
-        and 1 < result.size <= _MOST_COLUMNS
+        and _FEWEST_ROWS <= rows <= LONGEST_UNSPLIT_SUM
+        and result.size > 1
         and jnp.issubdtype(result.dtype, jnp.floating)
         and result.dtype.itemsize > 1
         and not result.aval.weak_type

@@ -9,50 +9,53 @@ from jax import lax
 from jaxopt_fuse._ir import Editor, Graph, Node, Value
 from jaxopt_fuse._packing.flat import cut
 from jaxopt_fuse._passes.buckets import segments, views
+from jaxopt_fuse._passes.buckets.analysis import Analysis
 from jaxopt_fuse._passes.buckets.batches import find_batches
 from jaxopt_fuse._passes.buckets.staging import stage_vectors
 from jaxopt_fuse._passes.buckets.store import Store
-from jaxopt_fuse._passes.buckets.survey import Survey
 from jaxopt_fuse._passes.buckets.totals import Total, compute_total, find_totals
 from jaxopt_fuse._passes.buckets.widen import Widener
 from jaxopt_fuse._passes.record import Context
 
-# Elements that an accelerator gets through in the time that it takes to start a kernel.
-_WORK_PER_LAUNCH = 2**23
+_Note = tuple[str, str]  # a decision's code and message
 
 
 class Fuser:
-    def __init__(self, survey: Survey, context: Context) -> None:
-        self.survey = survey
+    def __init__(self, analysis: Analysis, context: Context) -> None:
+        self.analysis = analysis
         self.context = context
-        self.editor = Editor(survey.graph)
-        self.widener = Widener(self.editor, survey, Store(self.editor, context.platform != "cpu"))
-        self._notes: list[tuple[int, Node | None, str]] = []
+        self.editor = Editor(analysis.graph)
+        self.widener = Widener(
+            self.editor, analysis, Store(self.editor, context.target.launches_kernels)
+        )
+        self._notes: list[tuple[int, Node | None, _Note]] = []
 
     def run(self) -> Graph:
         for _, fuse in sorted(self._jobs(), key=lambda job: job[0]):
             fuse()
         graph = self.editor.finish()
-        for edit, node, message in self._notes:
+        for edit, node, note in self._notes:
             if self.editor.dropped(edit):
-                self.context.declined(node, "one leaf of a bucket needs the result for another")
+                self.context.declined(
+                    node, "leaves-depend", "one leaf of a bucket needs the result for another"
+                )
             else:
-                self.context.applied(node, message)
-        return stage_vectors(graph, self.context.platform)
+                self.context.applied(node, *note)
+        return stage_vectors(graph, self.context.target)
 
     def _jobs(self) -> list[tuple[int, Callable[[], None]]]:
         """Each fusion, with the position at which its last member is computed."""
-        order = {node: position for position, node in enumerate(self.survey.graph.nodes)}
+        order = {node: position for position, node in enumerate(self.analysis.graph.nodes)}
         jobs: list[tuple[int, Callable[[], None]]] = []
         taken: set[Node] = set()
-        for total in find_totals(self.survey, pack_tiny=not self.context.auto_sharded):
+        for total in find_totals(self.analysis, pack_tiny=not self.context.auto_sharded):
             taken.update(term.reduction for group in total.groups for term in group)
             jobs.append((order[total.node], functools.partial(self._total, total)))
-        for batch in find_batches(self.survey, taken):
+        for batch in find_batches(self.analysis, taken):
             jobs.append((max(map(order.__getitem__, batch)), functools.partial(self._batch, batch)))
-        for node, members in self.survey.joins.items():
+        for node, members in self.analysis.joins.items():
             producers = [views.unwrap(member).node for member in members]
-            if self.survey.touches_bucket(members) and taken.isdisjoint(producers):
+            if self.analysis.touches_bucket(members) and taken.isdisjoint(producers):
                 last = max(order[producer] for producer in producers if producer is not None)
                 jobs.append((last, functools.partial(self._update, node, members)))
         return jobs
@@ -61,36 +64,43 @@ class Fuser:
         count = sum(map(len, total.groups))
         message = f"merged {count} per-leaf reductions of one total into {len(total.groups)}"
         result = compute_total(total, self.widener)
-        self._replace(total.node.outputs, [result], total.node, message)
+        self._replace(total.node.outputs, [result], total.node, ("merged-total", message))
 
     def _batch(self, batch: Sequence[Node]) -> None:
         leaves, results = [node.inputs[0] for node in batch], [node.outputs[0] for node in batch]
+        target = self.context.target
         reduce = functools.partial(
             segments.reduce_segments,
             sizes=[leaf.size for leaf in leaves],
             op=batch[0].op,
-            spare_work=0 if self.context.platform == "cpu" else _WORK_PER_LAUNCH,
+            spare_work=target.launch_bytes if target.launches_kernels else 0,
         )
         (flat,) = self.editor.call(reduce, self.widener.widen(leaves, batch[0]), like=batch[0])
         self.widener.store.hold(results, flat)
+        note = "batched-reductions", f"batched {len(batch)} per-leaf reductions"
         pieces = self._cut(flat, results, batch[0])
-        self._replace(results, pieces, batch[0], f"batched {len(batch)} per-leaf reductions")
+        self._replace(results, pieces, batch[0], note)
 
     def _update(self, node: Node, members: Sequence[Value]) -> None:
         widener, store = self.widener, self.widener.store
         before = widener.operations
         flat = widener.widen(members, node)
         leaves = [views.unwrap(member) for member in members]
-        source = next((leaf.node for leaf in leaves if leaf in self.survey.anchored), node)
+        source = next((leaf.node for leaf in leaves if leaf in self.analysis.anchored), node)
         fused = widener.operations - before
         if fused:
-            message = f"fused {fused} operations on {len(members)} leaves into one bucket update"
+            note = (
+                "fused-update",
+                f"fused {fused} operations on {len(members)} leaves into one bucket update",
+            )
         elif store.copied.isdisjoint(leaves):
-            message = f"reused {len(members)} leaves that a bucket already held"
+            note = "reused-bucket", f"reused {len(members)} leaves that a bucket already held"
         else:
-            self.context.declined(source, f"{len(members)} leaves are each updated differently")
+            self.context.declined(
+                source, "leaves-differ", f"{len(members)} leaves are each updated differently"
+            )
             return
-        self._replace(node.outputs, [flat], source, message)
+        self._replace(node.outputs, [flat], source, note)
 
         # Whatever else reads a member now reads the bucket, so that nothing is computed twice.
         pieces = {
@@ -109,7 +119,11 @@ class Fuser:
         return self.editor.call(functools.partial(cut, shapes=shapes), flat, like=like)
 
     def _replace(
-        self, old: Sequence[Value], new: Sequence[Value], node: Node | None = None, note: str = ""
+        self,
+        old: Sequence[Value],
+        new: Sequence[Value],
+        node: Node | None = None,
+        note: _Note | None = None,
     ) -> None:
         """Replace those of `old` that can keep their type: nothing makes a value weakly typed."""
         pairs = {}

@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 
 from jaxopt_fuse._packing.flat import join
+from jaxopt_fuse._target import WIDEST_FUSED_ROW
 
 REDUCERS = {"reduce_sum": lax.reduce_sum, "reduce_and": lax.reduce_and, "reduce_or": lax.reduce_or}
-_WIDEST_FUSED_ROW = 32  # on a CPU, XLA reduces a wider one in a kernel of its own
 
 
 def expand(scalars: Any, sizes: Sequence[int]) -> Any:
@@ -42,7 +42,7 @@ def reduce_segments(flat: Any, sizes: Sequence[int], op: str, spare_work: int) -
     for run in _runs(sizes, spare_work):
         total, width = sum(run), math.gcd(*run)
         block = lax.reshape(lax.slice(flat, (start,), (start + total,)), (total // width, width))
-        rows = reduce(_apart_on_cpu(block) if 1 < width <= _WIDEST_FUSED_ROW else block, (1,))
+        rows = reduce(_apart_on_cpu(block) if 1 < width <= WIDEST_FUSED_ROW else block, (1,))
         if rows.size > len(run):
             rows = reduce(_spread(rows, np.array(run) // width, op == "reduce_and"), (1,))
         results.append(rows)

@@ -27,7 +27,9 @@ def thread_shard_maps(graph: Graph, context: Context) -> Graph:
             threaded = functools.partial(_shard_map, node, splits, pieces, groups)
             operands = [*(split.inputs[0] for split in splits), *others]
             editor.replace(node.outputs, editor.call(threaded, *operands, like=node))
-            context.applied(node, f"passed {len(splits)} buckets whole through a shard_map")
+            context.applied(
+                node, "through-shard-map", f"passed {len(splits)} buckets whole through a shard_map"
+            )
     return editor.finish()
 
 

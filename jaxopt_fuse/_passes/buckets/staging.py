@@ -15,13 +15,14 @@ from jax import lax
 from jaxopt_fuse._ir import Editor, Graph, Value
 from jaxopt_fuse._ir.primitives import ELEMENTWISE
 from jaxopt_fuse._passes.buckets import views
+from jaxopt_fuse._target import Target
 
 _LARGEST = 2**14
 _FEWEST = 16
 _FOLLOWED = ELEMENTWISE | {"broadcast_in_dim", "reshape", "squeeze"}
 
 
-def stage_vectors(graph: Graph, platform: str) -> Graph:
+def stage_vectors(graph: Graph, target: Target) -> Graph:
     editor = Editor(graph)
     for node in graph.nodes:
         if not views.is_flat(node, "split"):
@@ -37,7 +38,7 @@ def stage_vectors(graph: Graph, platform: str) -> Graph:
                 )
             )
             ranges = [(starts[vector], starts[vector] + vector.size) for vector in vectors]
-            stage = functools.partial(_stage_on_cpu if platform == "cpu" else _stage, ranges)
+            stage = functools.partial(_stage if target.keeps_barriers else _stage_in_branch, ranges)
             editor.replace(vectors, editor.call(stage, node.inputs[0], like=node))
     return editor.finish()
 
@@ -49,8 +50,8 @@ def _stage(ranges: list[tuple[int, int]], bucket: Any) -> list[Any]:
     return lax.optimization_barrier(_pieces(ranges, whole))
 
 
-def _stage_on_cpu(ranges: list[tuple[int, int]], bucket: Any) -> list[Any]:
-    # JAX 0.10.2 fuses across a barrier there, and then copies the whole bucket to update it.
+def _stage_in_branch(ranges: list[tuple[int, int]], bucket: Any) -> list[Any]:
+    # JAX 0.10.2 fuses across a barrier on a CPU, and then copies the whole bucket to update it.
     pieces = functools.partial(_pieces, ranges)
 
     def never(bucket: Any) -> list[Any]:

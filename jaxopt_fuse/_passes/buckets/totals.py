@@ -11,7 +11,7 @@ from jax import lax
 from jaxopt_fuse._ir import Graph, Node, Value, bind
 from jaxopt_fuse._packing.flat import MAX_OPERANDS
 from jaxopt_fuse._passes.buckets import segments, views
-from jaxopt_fuse._passes.buckets.survey import Survey
+from jaxopt_fuse._passes.buckets.analysis import Analysis
 from jaxopt_fuse._passes.buckets.widen import Widener
 
 _COMBINE = {"add": lax.add, "and": lax.bitwise_and, "or": lax.bitwise_or}
@@ -43,8 +43,8 @@ class Total:
     rest: list[Value]
 
 
-def find_totals(survey: Survey, pack_tiny: bool) -> Iterator[Total]:
-    graph = survey.graph
+def find_totals(analysis: Analysis, pack_tiny: bool) -> Iterator[Total]:
+    graph = analysis.graph
     inner: set[Node] = set()
     for node in reversed(graph.nodes):
         combiner = _combiner(node)
@@ -53,7 +53,7 @@ def find_totals(survey: Survey, pack_tiny: bool) -> Iterator[Total]:
         values, tree = _collect(graph, node, combiner)
         inner.update(tree)
         terms = [term for value in values if (term := _as_term(graph, value, combiner))]
-        groups = _group(terms, survey, pack_tiny)
+        groups = _group(terms, analysis, pack_tiny)
         if groups:
             grouped = {term.value for group in groups for term in group}
             # A part of the tree with no term in it stays whole, since its own terms may cancel.
@@ -119,20 +119,20 @@ def _as_term(graph: Graph, value: Value, combiner: str) -> Term | None:
     return Term(value, node) if graph.use_count(value) == graph.use_count(result) == 1 else None
 
 
-def _group(terms: Sequence[Term], survey: Survey, pack_tiny: bool) -> list[list[Term]]:
-    seated: dict[Hashable, list[tuple[int, Term]]] = {}
+def _group(terms: Sequence[Term], analysis: Analysis, pack_tiny: bool) -> list[list[Term]]:
+    slotted: dict[Hashable, list[tuple[int, Term]]] = {}
     tiny: dict[Hashable, list[Term]] = {}
     for term in terms:
         leaf = views.unwrap(term.leaf)
         kind = term.value.op, leaf.dtype, leaf.aval.manual_axis_type
-        if seat := survey.seats.get(leaf):
-            key = kind, seat.bucket, survey.form.get(leaf)
-            seated.setdefault(key, []).append((seat.position, term))
+        if slot := analysis.slots.get(leaf):
+            key = kind, slot.bucket, analysis.form.get(leaf)
+            slotted.setdefault(key, []).append((slot.position, term))
         elif pack_tiny and term.leaf.size <= _TINY_LEAF:
             tiny.setdefault(kind, []).append(term)
     groups = [
         [term for _, term in sorted(group, key=lambda pair: pair[0])]
-        for group in seated.values()
+        for group in slotted.values()
         if len(group) > 1
     ]
     for group in tiny.values():

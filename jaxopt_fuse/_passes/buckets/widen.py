@@ -9,8 +9,8 @@ from jax import lax
 
 from jaxopt_fuse._ir import Editor, Node, Value, bind
 from jaxopt_fuse._passes.buckets import segments, views
+from jaxopt_fuse._passes.buckets.analysis import Analysis
 from jaxopt_fuse._passes.buckets.store import Span, Store
-from jaxopt_fuse._passes.buckets.survey import Survey
 
 # May run on leaves that it was not meant for, with the result dropped: a zero cotangent passes
 # through these as zero, where `sqrt` or a division could make a NaN of it.
@@ -43,9 +43,9 @@ _Rule = Generator[Row, Value, Value]
 
 
 class Widener:
-    def __init__(self, editor: Editor, survey: Survey, store: Store) -> None:
+    def __init__(self, editor: Editor, analysis: Analysis, store: Store) -> None:
         self.editor = editor
-        self.survey = survey
+        self.analysis = analysis
         self.store = store
         self.operations = 0  # how many per-leaf operations have a wide twin so far
         self._done: dict[Row, Value] = {}
@@ -85,7 +85,7 @@ class Widener:
         distinct = set(kinds) - {None}
         if distinct == {"copy"}:
             return self.store.gather(row.members, row.sizes, like)
-        if not any(member in self.survey.anchored for member in present) and len(distinct) > 1:
+        if not any(member in self.analysis.anchored for member in present) and len(distinct) > 1:
             return self.store.gather(row.members, row.sizes, like)
         if extra := self._find_extra_step(row):
             return (yield from self._apply_to_some(row, *extra))
@@ -101,11 +101,11 @@ class Widener:
             return "scalar"
         # Going above a function of two outside arrays would need two concatenations for one.
         # A scalar leaf cannot tell its own operands from shared ones, so it follows the others.
-        survey = self.survey
-        worthwhile = member in survey.anchored or member in survey.sources or size == 1 < widest
+        analysis = self.analysis
+        worthwhile = member in analysis.anchored or member in analysis.sources or size == 1 < widest
         if member in self.store.held or not worthwhile:
             return "copy"
-        return self.survey.operation(member) or "copy"
+        return self.analysis.operation(member) or "copy"
 
     def _apply(self, row: Row, given: dict[int, Value] | None = None) -> _Rule:
         """Run the operation that all members share once. `given` fixes some of its operands."""
@@ -130,10 +130,10 @@ class Widener:
         """
         if any(m is None or m.size < n for m, n in zip(row.members, row.sizes, strict=True)):
             return None
-        forms = [self.survey.form.get(member) for member in row.present]
+        forms = [self.analysis.form.get(member) for member in row.present]
         # A scalar leaf's form also describes the scalars that it shares, so it matches no other.
         array_forms = {form for form, size in zip(forms, row.sizes, strict=True) if size > 1}
-        if len(array_forms) == 1 and len(set(map(self.survey.operation, row.present))) == 1:
+        if len(array_forms) == 1 and len(set(map(self.analysis.operation, row.present))) == 1:
             return None
         examples = dict(zip(forms, row.present, strict=True))
         for form, example in examples.items():
@@ -144,7 +144,7 @@ class Widener:
                     continue
                 chosen = [other == form for other in forms]
                 members = (m for m, flag in zip(row.present, chosen, strict=True) if flag)
-                if all(self.survey.operation(member) for member in members):
+                if all(self.analysis.operation(member) for member in members):
                     return chosen, index
         return None
 
@@ -153,10 +153,10 @@ class Widener:
             return False
         frontier = [operand]
         for _ in range(_MAX_EXTRA_STEPS):
-            if any(self.survey.form.get(value) in forms for value in frontier):
+            if any(self.analysis.form.get(value) in forms for value in frontier):
                 return True
             harmless = (value for value in frontier if value.op in _HARMLESS)
-            frontier = [array for value in harmless for array in self.survey.arrays(value)]
+            frontier = [array for value in harmless for array in self.analysis.arrays(value)]
         return False
 
     def _apply_to_some(self, row: Row, chosen: Sequence[bool], index: int) -> _Rule:

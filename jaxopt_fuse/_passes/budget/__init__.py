@@ -8,8 +8,8 @@ becomes a scan over the same blocks, which runs a block forward again and then b
 
 from jaxopt_fuse._ir import Graph
 from jaxopt_fuse._passes.budget.allot import sqrt_plans
+from jaxopt_fuse._passes.budget.nest import LoopNest
 from jaxopt_fuse._passes.budget.search import meet
-from jaxopt_fuse._passes.budget.survey import Survey
 from jaxopt_fuse._passes.record import Context
 
 __all__ = ["meet", "run"]
@@ -17,5 +17,5 @@ __all__ = ["meet", "run"]
 
 def run(graph: Graph, context: Context) -> Graph:
     """Give each differentiated scan of `graph` one level of blocks, where that saves memory."""
-    survey = Survey(graph)
-    return survey.cut(sqrt_plans(survey), context)
+    nest = LoopNest(graph)
+    return nest.cut(sqrt_plans(nest), context)

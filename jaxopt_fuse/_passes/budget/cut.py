@@ -8,9 +8,9 @@ import jax
 from jax import lax
 
 from jaxopt_fuse._ir import Editor, Scan, Value, subgraph
-from jaxopt_fuse._passes.budget.blocks import scan_blocks
-from jaxopt_fuse._passes.budget.pairs import Loop
+from jaxopt_fuse._passes.budget.loops import Loop
 from jaxopt_fuse._passes.budget.plan import Plan
+from jaxopt_fuse._scan.blocks import scan_blocks
 
 Arrays = list[Any]
 

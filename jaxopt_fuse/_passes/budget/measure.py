@@ -38,7 +38,7 @@ def _compile(fun: Callable[..., Any], avals: Sequence[Any], context: Context) ->
         consts = [next(given) if isinstance(c, jax.core.Tracer) else c for c in traced.consts]
         return jax.core.eval_jaxpr(traced.jaxpr, consts, *arrays[:count])
 
-    devices = _devices(context.platform)
+    devices = _devices(context.target.platform)
     if jax.sharding.get_abstract_mesh().manual_axes:
         return _compile_for_shards(closed, avals, devices)
     shardings = dict(enumerate(context.shardings))

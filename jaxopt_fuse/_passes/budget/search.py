@@ -9,10 +9,10 @@ from typing import NamedTuple
 from jaxopt_fuse._ir import Graph, emit
 from jaxopt_fuse._passes.budget import allot
 from jaxopt_fuse._passes.budget.allot import Plans
+from jaxopt_fuse._passes.budget.loops import Loop
 from jaxopt_fuse._passes.budget.measure import compiled_bytes
-from jaxopt_fuse._passes.budget.pairs import Loop
+from jaxopt_fuse._passes.budget.nest import LoopNest
 from jaxopt_fuse._passes.budget.plan import Plan, unmet_budget
-from jaxopt_fuse._passes.budget.survey import Survey
 from jaxopt_fuse._passes.record import Context, Decision, UserError
 
 Finish = Callable[[Graph, Context], Graph]
@@ -43,21 +43,21 @@ def meet(graph: Graph, context: Context, *, finish: Finish, thrifty: Finish) -> 
       finish: Runs the later passes.
       thrifty: Runs those of them that spend no memory.
     """
-    survey = Survey(graph)
-    if not survey.loops and not survey.unpaired:
-        return finish(survey.cut({}, context), context)
-    program = _Search(survey, context, finish, thrifty).run()
+    nest = LoopNest(graph)
+    if not nest.loops and not nest.unpaired:
+        return finish(nest.cut({}, context), context)
+    program = _Search(nest, context, finish, thrifty).run()
     context.decisions.extend(program.decisions)
     return program.graph
 
 
 class _Search:
-    def __init__(self, survey: Survey, context: Context, finish: Finish, thrifty: Finish) -> None:
+    def __init__(self, nest: LoopNest, context: Context, finish: Finish, thrifty: Finish) -> None:
         assert isinstance(context.memory_budget, int)
-        self.survey, self.context, self.budget = survey, context, context.memory_budget
+        self.nest, self.context, self.budget = nest, context, context.memory_budget
         self.finish, self.thrifty = finish, thrifty
         self.build = functools.cache(self._build)
-        self.shared = allot.shared_plans(survey, self.budget)
+        self.shared = allot.shared_plans(nest, self.budget)
 
     def run(self) -> _Program:
         tried: dict[int, _Program] = {}
@@ -83,21 +83,21 @@ class _Search:
 
     def _candidates(self) -> Iterator[_Candidate]:
         """Only the first two depend on the budget, so the least that is reported can be met."""
-        survey = self.survey
-        residuals = [sum(value.nbytes for value in loop.residuals) for loop in survey.loops]
+        nest = self.nest
+        residuals = [sum(value.nbytes for value in loop.residuals) for loop in nest.loops]
         is_roomy = self.shared is not None and not any(self.shared.values())
         if is_roomy or sum(residuals) <= self.budget:
             yield _Candidate.of({}, self.finish if is_roomy else self.thrifty)
         if self.shared is not None:
             yield _Candidate.of(self.shared, self.finish)
-        yield _Candidate.of(allot.sqrt_plans(survey), self.finish, as_sqrt=True)
-        for plans in (*allot.deepening_plans(survey), {}):
+        yield _Candidate.of(allot.sqrt_plans(nest), self.finish, as_sqrt=True)
+        for plans in (*allot.deepening_plans(nest), {}):
             yield _Candidate.of(plans, self.thrifty)
 
     def _build(self, candidate: _Candidate) -> _Program:
         budget = "sqrt" if candidate.as_sqrt else self.budget
         context = dataclasses.replace(self.context, memory_budget=budget, decisions=[])
-        graph = candidate.finish(self.survey.cut(dict(candidate.cuts), context), context)
+        graph = candidate.finish(self.nest.cut(dict(candidate.cuts), context), context)
         return _Program(graph, context.decisions, self._measure(graph))
 
     def _measure(self, graph: Graph) -> int | None:
@@ -109,7 +109,7 @@ class _Search:
 
     def _by_estimate(self) -> _Program:
         if self.shared is None:
-            raise self._refusal(allot.estimated_least(self.survey))
+            raise self._refusal(allot.estimated_least(self.nest))
         return self.build(_Candidate.of(self.shared, self.finish))
 
     def _rest_is_to_blame(self, least: int) -> bool:
@@ -117,11 +117,11 @@ class _Search:
         if self.shared is None:
             return False
         context = dataclasses.replace(self.context, decisions=[])
-        rest = self._measure(self.thrifty(self.survey.without_loops(), context))
+        rest = self._measure(self.thrifty(self.nest.without_loops(), context))
         return rest is not None and least - rest <= self.budget
 
     def _refusal(self, least: int) -> UserError:
-        loops, unpaired = self.survey.loops, self.survey.unpaired
+        loops, unpaired = self.nest.loops, self.nest.unpaired
         count = len(loops) + len(unpaired)
         subject = "this function's scan" if count == 1 else f"these {count} scans together"
         notes = [f" One keeps every step, as {loop.obstacle}." for loop in loops if loop.obstacle]

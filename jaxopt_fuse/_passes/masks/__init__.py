@@ -10,9 +10,9 @@ import dataclasses
 from jaxopt_fuse._ir import Editor, Graph, Scan, open_calls, rewrite_bodies
 from jaxopt_fuse._passes.masks.chains import rewrite_unrolled
 from jaxopt_fuse._passes.masks.fills import rewrite_fills
-from jaxopt_fuse._passes.masks.host import HostValues
 from jaxopt_fuse._passes.masks.scans import may_mask, note_while, rewrite_scan
 from jaxopt_fuse._passes.record import Context
+from jaxopt_fuse._scan.indices import HostValues
 
 
 def run(graph: Graph, context: Context) -> Graph:

@@ -8,20 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_fuse._ir import Editor, Graph, Node, Value
-from jaxopt_fuse._passes.masks.host import HostValues
 from jaxopt_fuse._passes.masks.rolling import Column, Roller
 from jaxopt_fuse._passes.masks.steps import MASKING, Stacked, Steps
-from jaxopt_fuse._passes.masks.windows import (
+from jaxopt_fuse._passes.record import Context
+from jaxopt_fuse._scan.indices import HostValues
+from jaxopt_fuse._scan.refusal import Refusal
+from jaxopt_fuse._scan.windows import (
     WRITES,
     Block,
-    Declined,
     Window,
     Write,
     as_read,
     as_write,
     is_zeros,
 )
-from jaxopt_fuse._passes.record import Context
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +45,10 @@ def rewrite_unrolled(editor: Editor, host: HostValues, context: Context) -> None
                 rewriter.chain(roller, found, always=writes_slices)
             else:
                 rewriter.stack(roller, node, found)
-            context.applied(node, f"vectorised {count} unrolled masking steps")
-        except Declined as reason:
+            context.applied(node, "vectorised", f"vectorised {count} unrolled masking steps")
+        except Refusal as reason:
             if writes_slices or "select_n" in roller.ops:
-                context.declined(node, f"kept {count} unrolled steps: {reason}")
+                context.declined(node, reason.code, f"kept {count} unrolled steps: {reason}")
 
 
 class _Rewriter:
@@ -59,7 +59,7 @@ class _Rewriter:
     def stack(self, roller: Roller, node: Node, pieces: Column) -> None:
         steps, rolled = roller.steps, roller.roll(pieces)
         if not isinstance(rolled, Stacked) or steps.rows is None or roller.ops.isdisjoint(MASKING):
-            raise Declined("the steps do not mask the slices of one array")
+            raise Refusal("not-masking", "the steps do not mask the slices of one array")
         axis, shape = _joined_axis(node), node.outputs[0].shape
         rolled = steps.reshape(rolled, shape[:axis] + shape[axis + 1 :])
         steps.replace(node.outputs, [steps.expand(rolled, rolled.shape, axis)])
@@ -68,7 +68,7 @@ class _Rewriter:
         """`links` has the writes of each step, in order."""
         steps, result = roller.steps, links[-1][-1].result
         if len({tuple(link.write.combine for link in step) for step in links}) > 1:
-            raise Declined("the steps differ")
+            raise Refusal("steps-differ", "the steps differ")
         block = Block.of([step[0].write.window for step in links])
         array = links[0][0].write.array or steps.call(lambda: jnp.zeros(result.shape, result.dtype))
         # No step has touched another's slice, so each may as well read the original.
@@ -79,7 +79,7 @@ class _Rewriter:
             update = roller.roll(tuple(write.update for write in writes))
             slices = steps.combine(writes[0].combine, slices, update)
         if not always and roller.ops.isdisjoint(MASKING):
-            raise Declined("the steps do not mask")
+            raise Refusal("not-masking", "the steps do not mask")
         # Adding a padded slice adds zeros everywhere; XLA adds an updated one to its window only.
         placed_by = {link.placed_by for link in links[-1]} - {None}
         if placed_by - {"pad"}:
@@ -106,7 +106,7 @@ class _Rewriter:
                     and read.window.sizes[block.axis] == 1
                 )
                 if not is_own:
-                    raise Declined("a step reads or writes another step's slice")
+                    raise Refusal("steps-depend", "a step reads or writes another step's slice")
                 yield user
 
 

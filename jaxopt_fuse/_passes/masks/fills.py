@@ -11,20 +11,18 @@ import numpy as np
 from jax import lax
 
 from jaxopt_fuse._ir import Editor, Graph, Node, Value
-from jaxopt_fuse._passes.masks.host import HostValues
 from jaxopt_fuse._passes.masks.steps import Steps
-from jaxopt_fuse._passes.masks.windows import (
+from jaxopt_fuse._passes.record import Context
+from jaxopt_fuse._scan.indices import HostValues
+from jaxopt_fuse._scan.refusal import Refusal
+from jaxopt_fuse._scan.windows import (
     WRITES,
-    Declined,
     Window,
     as_write,
     repeated_scalar,
 )
-from jaxopt_fuse._passes.record import Context
+from jaxopt_fuse._target import Target
 
-# A select passes over the whole array, where a fill costs its window and a kernel launch. A launch
-# takes about as long as a GPU needs for this many bytes.
-_LAUNCH_BYTES = 2**21
 _MAX_WINDOWS_PER_ROW = 4
 
 
@@ -41,13 +39,15 @@ def rewrite_fills(editor: Editor, host: HostValues, context: Context) -> None:
         if axis is None:
             continue
         try:
-            _check_gain(result, windows)
+            _check_gain(result, windows, context.target)
             steps = Steps(editor, node, len(windows), result.size)
             select = functools.partial(fill_windows, windows, axis)
             steps.replace([result], [steps.call(select, array, scalar)])
-            context.applied(node, f"merged {len(windows)} fills of slices into one select")
-        except Declined as reason:
-            context.declined(node, f"kept {len(windows)} fills of slices: {reason}")
+            context.applied(
+                node, "merged-fills", f"merged {len(windows)} fills of slices into one select"
+            )
+        except Refusal as reason:
+            context.declined(node, reason.code, f"kept {len(windows)} fills of slices: {reason}")
 
 
 def as_fill(value: Value, host: HostValues) -> tuple[Value, Window, Value] | None:
@@ -117,7 +117,10 @@ def _most_per_row(windows: Sequence[Window], axis: int) -> int:
     return max(collections.Counter(window.starts[0, axis] for window in windows).values())
 
 
-def _check_gain(result: Value, windows: Sequence[Window]) -> None:
+def _check_gain(result: Value, windows: Sequence[Window], target: Target) -> None:
+    """A select reads and writes the whole array, where a fill costs its window and a kernel."""
     filled = sum(math.prod(window.sizes) for window in windows) * result.dtype.itemsize
-    if result.nbytes > 2 * filled + len(windows) * _LAUNCH_BYTES:
-        raise Declined("they touch too little of the array to pay for a pass over all of it")
+    if result.nbytes > 2 * filled + len(windows) * target.launch_bytes // 2:
+        raise Refusal(
+            "too-sparse", "they touch too little of the array to pay for a pass over all of it"
+        )

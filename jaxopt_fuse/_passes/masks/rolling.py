@@ -8,9 +8,10 @@ import numpy as np
 
 from jaxopt_fuse._ir import Constant, Node, Value
 from jaxopt_fuse._passes.masks.fills import as_fill, fill_windows
-from jaxopt_fuse._passes.masks.host import HostValues
 from jaxopt_fuse._passes.masks.steps import Lifted, Stacked, Steps, can_lift, is_inexact
-from jaxopt_fuse._passes.masks.windows import Block, Declined, Read, Window, as_read, as_write
+from jaxopt_fuse._scan.indices import HostValues
+from jaxopt_fuse._scan.refusal import Refusal
+from jaxopt_fuse._scan.windows import Block, Read, Window, as_read, as_write
 
 _MAX_DEPTH = 64
 
@@ -30,7 +31,7 @@ class Roller:
 
     def roll(self, column: Column, depth: int = 0) -> Lifted:
         if depth > _MAX_DEPTH:
-            raise Declined("the steps are too long to be masking")
+            raise Refusal("not-masking", "the steps are too long to be masking")
         if column not in self._rolled:
             self._rolled[column] = self._roll(column, depth + 1)
         return self._rolled[column]
@@ -39,7 +40,7 @@ class Roller:
         if len(set(column)) == 1:
             return column[0]
         if len({(value.shape, value.dtype) for value in column}) > 1:
-            raise Declined("the steps work on different shapes")
+            raise Refusal("steps-differ", "the steps work on different shapes")
         rolled = self._roll_reads(column) or self._roll_fills(column, depth)
         if rolled is not None:
             return rolled
@@ -47,7 +48,7 @@ class Roller:
         if not nodes:
             return self._stack(column)
         if len(nodes) < len(column) or not all(_same_operation(nodes[0], node) for node in nodes):
-            raise Declined("the steps differ, or one uses the result of another")
+            raise Refusal("steps-differ", "the steps differ, or one uses the result of another")
         self.ops.add(nodes[0].op)
         operands = zip(*(node.inputs for node in nodes), strict=True)
         return self.steps.apply(nodes[0], [self.roll(operand, depth) for operand in operands])
@@ -102,8 +103,9 @@ class Roller:
             table = np.array([np.asarray(getattr(x, "data", None)) for x in column], first.dtype)
             return Stacked(self.steps.call(lambda: jnp.asarray(table)), 0)
         if first.ndim and is_inexact(first):
-            raise Declined(
-                f"the steps start from separate arrays (made by {first.op or 'the caller'})"
+            raise Refusal(
+                "steps-differ",
+                f"the steps start from separate arrays (made by {first.op or 'the caller'})",
             )
         return Stacked(self.steps.call(lambda *xs: jnp.stack(xs), *column), 0)
 

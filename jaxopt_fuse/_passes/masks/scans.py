@@ -1,25 +1,25 @@
 """Masking loops that JAX sees as loops: `scan`, and `fori_loop`, which becomes one."""
 
 import dataclasses
+import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxopt_fuse._ir import Editor, Node, Scan, Value, bodies, literal
-from jaxopt_fuse._passes.masks.host import HostValues
+from jaxopt_fuse._ir import Editor, Node, Scan, Value, bodies
 from jaxopt_fuse._passes.masks.steps import MASKING, Lifted, Stacked, Steps, can_lift
-from jaxopt_fuse._passes.masks.windows import (
+from jaxopt_fuse._passes.record import Context
+from jaxopt_fuse._scan import counters
+from jaxopt_fuse._scan.indices import HostValues
+from jaxopt_fuse._scan.refusal import Refusal
+from jaxopt_fuse._scan.windows import (
     INDEXED_READS,
     WRITES,
     Block,
-    Declined,
     as_read,
     as_write,
     is_zeros,
 )
-from jaxopt_fuse._passes.record import Context
 
 _CARRIES_STATE = "a step uses what earlier steps carried over, not just its own slice"
 _UNKNOWN_INDEX = "an index is out of bounds, or not known at compile time"
@@ -31,12 +31,12 @@ def rewrite_scan(editor: Editor, host: HostValues, context: Context, scan: Scan)
         return False
     try:
         _Loop(editor, host, scan).replace()
-    except Declined as reason:
+    except Refusal as reason:
         # A loop that merely multiplies is more likely a recurrence than failed masking.
         if any(node.op == "select_n" or node.op in WRITES for node in scan.body.nodes):
-            context.declined(scan.node, f"kept a loop: {reason}")
+            context.declined(scan.node, reason.code, f"kept a loop: {reason}")
         return False
-    context.applied(scan.node, f"vectorised a masking loop of {scan.length} steps")
+    context.applied(scan.node, "vectorised", f"vectorised a masking loop of {scan.length} steps")
     return True
 
 
@@ -51,7 +51,9 @@ def note_while(loop: Node, context: Context) -> None:
     """Record why a `while` that may be masking stays: its indices cannot be checked."""
     nodes = [node for body in bodies(loop) for node in body.nodes]
     if any(node.op in WRITES for node in nodes) and all(map(_is_light, nodes)):
-        context.declined(loop, "kept a loop: its number of steps is not known at compile time")
+        context.declined(
+            loop, "unknown-length", "kept a loop: its number of steps is not known at compile time"
+        )
 
 
 def _is_light(node: Node) -> bool:
@@ -88,7 +90,7 @@ class _Loop:
         scan = self.scan
         for node in scan.body.nodes:
             if not _is_light(node):
-                raise Declined(f"its steps do more than mask: they apply {node.op}")
+                raise Refusal("not-masking", f"its steps do more than mask: they apply {node.op}")
         self.values.update({carry: self._enter(carry) for carry in self.initial})
         for node in scan.body.nodes:
             self.values[node.outputs[0]] = self._interpret(node)
@@ -102,28 +104,26 @@ class _Loop:
         """What `carry` holds at the start of each step."""
         if self.next[carry] is carry:
             return self.initial[carry]
-        stride = _counter_stride(carry, self.next[carry])
+        stride = counters.stride_of(carry, self.next[carry])
         if stride is None:
             return _Buffer(carry)
-
-        def count(start: jax.Array) -> jax.Array:
-            done = lax.broadcasted_iota(jnp.int32, (self.scan.length, *start.shape), 0)
-            done = self.scan.length - 1 - done if self.scan.reverse else done
-            return start[None] + done.astype(start.dtype) * np.array(stride).astype(start.dtype)
-
+        count = functools.partial(
+            counters.at_each_step, stride=stride, length=self.scan.length, reverse=self.scan.reverse
+        )
         return Stacked(self.steps.call(count, self.initial[carry]), 0)
 
     def _leave(self, carry: Value) -> Value:
         """What `carry` holds after the last step."""
         initial, result = self.initial[carry], self.values.get(self.next[carry])
         if not isinstance(self.values[carry], _Buffer):
-            stride = _counter_stride(carry, self.next[carry])
+            stride = counters.stride_of(carry, self.next[carry])
             if stride is None:
                 return initial
-            total = np.array(stride * self.scan.length % 2**64, np.uint64)  # wraps as steps would
-            return self.steps.call(lambda start: start + total.astype(start.dtype), initial)
+            return self.steps.call(
+                lambda x: counters.at_the_end(x, stride, self.scan.length), initial
+            )
         if not (isinstance(result, _Buffer) and result.carry is carry):
-            raise Declined("a carry is replaced whole, not one slice at a time")
+            raise Refusal("steps-depend", "a carry is replaced whole, not one slice at a time")
         assert result.block and result.slices
         return self.steps.put(initial, result.block, result.slices)
 
@@ -142,10 +142,10 @@ class _Loop:
     def _read(self, node: Node) -> Stacked:
         read = as_read(node.outputs[0], self._indices)
         if read is None:
-            raise Declined(_UNKNOWN_INDEX)
+            raise Refusal("unknown-index", _UNKNOWN_INDEX)
         source, block = self.values.get(read.array, read.array), Block.of([read.window])
         if isinstance(source, Stacked):
-            raise Declined("a step indexes into its own slice")
+            raise Refusal("unknown-index", "a step indexes into its own slice")
         if isinstance(source, Value):
             slices = self.steps.take(source, block)
         else:
@@ -155,12 +155,14 @@ class _Loop:
     def _write(self, node: Node) -> _Buffer:
         write = as_write(node.outputs[0], self._indices)
         if write is None or write.array is None:
-            raise Declined(_UNKNOWN_INDEX)
+            raise Refusal("unknown-index", _UNKNOWN_INDEX)
         target, block = self.values.get(write.array, write.array), Block.of([write.window])
         if isinstance(target, Value) and is_zeros(target):
             target = _Buffer(None)
         if not isinstance(target, _Buffer):
-            raise Declined("a step writes into an array that the loop does not carry")
+            raise Refusal(
+                "steps-depend", "a step writes into an array that the loop does not carry"
+            )
         old = self._slices(target, block, write.array)
         new = self.steps.combine(write.combine, old, self._lifted(write.update))
         return dataclasses.replace(target, block=block, slices=new)
@@ -168,7 +170,7 @@ class _Loop:
     def _add(self, total: _Buffer, term: _Buffer) -> _Buffer:
         """The transpose of a read: add an array that is zero outside the step's slice."""
         if term.carry is not None or term.block is None or term.slices is None:
-            raise Declined(_CARRIES_STATE)
+            raise Refusal("steps-depend", _CARRIES_STATE)
         old = self._slices(total, term.block, term.slices.value)
         new = self.steps.plus_zero(self.steps.combine("add", old, term.slices).value)
         return _Buffer(total.carry, term.block, Stacked(new, old.dim))
@@ -177,37 +179,21 @@ class _Loop:
         """What each step finds in `block` of `buffer`."""
         if buffer.slices is not None:
             if block != buffer.block:
-                raise Declined("a step reads or writes another step's slice")
+                raise Refusal("steps-depend", "a step reads or writes another step's slice")
             return buffer.slices
         if buffer.carry is None:
             zeros = self.steps.call(lambda: jnp.zeros(like.shape, like.dtype))
             return self.steps.take(zeros, block)
         if self.axes.setdefault(buffer.carry, block.axis) != block.axis:
-            raise Declined("a step reads or writes another step's slice")
+            raise Refusal("steps-depend", "a step reads or writes another step's slice")
         return self.steps.take(self.initial[buffer.carry], block)
 
     def _lifted(self, value: Value) -> Lifted:
         lifted = self.values.get(value, value)
         if isinstance(lifted, _Buffer):
-            raise Declined(_CARRIES_STATE)
+            raise Refusal("steps-depend", _CARRIES_STATE)
         return lifted
 
     def _indices(self, value: Value) -> np.ndarray | None:
         numbers = self.host.get(self.steps.expand(self._lifted(value), value.shape, 0))
         return None if numbers is None else numbers.reshape(self.scan.length, value.size)
-
-
-def _counter_stride(carry: Value, result: Value) -> int | None:
-    """The constant that each step adds to an integer `carry`, if that is all it does to it."""
-    node = result.node
-    if (
-        node is None
-        or node.op not in ("add", "sub")
-        or not jnp.issubdtype(carry.dtype, jnp.integer)
-    ):
-        return None
-    first, second = node.inputs
-    if node.op == "add" and second is carry:
-        first, second = second, first
-    stride = literal(second) if first is carry else None
-    return stride if stride is None or node.op == "add" else -stride

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_fuse._ir import Editor, Node, Value, bind, is_partitioned
-from jaxopt_fuse._passes.masks.windows import Block, Declined, is_zeros, unmoved
+from jaxopt_fuse._scan.refusal import Refusal
+from jaxopt_fuse._scan.windows import Block, is_zeros, unmoved
 
 # Each result is exact or rounded once, so it cannot depend on what it is fused with. All of these
 # fuse, which also keeps heavy steps out: those are serial on purpose, to bound memory.
@@ -75,9 +76,9 @@ class Steps:
     def call(self, fun: Callable[..., Any], *operands: Value) -> Value:
         for operand in operands:
             if is_partitioned(operand):
-                raise Declined("an array is sharded over an Explicit mesh axis")
+                raise Refusal("partitioned", "an array is sharded over an Explicit mesh axis")
             if jnp.issubdtype(operand.dtype, jax.dtypes.extended):
-                raise Declined("the steps handle random keys")
+                raise Refusal("not-masking", "the steps handle random keys")
         return self.editor.call(fun, *operands, like=self.like)[0]
 
     def apply(self, node: Node, operands: Sequence[Lifted]) -> Lifted:
@@ -88,7 +89,9 @@ class Steps:
             return node.with_inputs(values).outputs[0]
         shape = node.outputs[0].shape
         if self.count * math.prod(shape) > max(self.max_size, *(value.size for value in values)):
-            raise Declined("a value of all the steps at once would be larger than the result")
+            raise Refusal(
+                "no-room", "a value of all the steps at once would be larger than the result"
+            )
         if _only_reshapes(node):
             return self.reshape(stacked[0], shape)
         if node.op in _SUMS:
@@ -173,7 +176,7 @@ class Steps:
 
     def _claim(self, block: Block) -> None:
         if self.rows not in (None, block.rows):
-            raise Declined("a step reads or writes another step's slice")
+            raise Refusal("steps-depend", "a step reads or writes another step's slice")
         self.rows = block.rows
 
 
@@ -191,7 +194,9 @@ def _keep_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 def _check_rounding(*terms: Value) -> None:
     """XLA may or may not merge a product and a sum into one operation, which rounds only once."""
     if any(is_inexact(term) and unmoved(term).op == "mul" for term in terms):
-        raise Declined("a step adds to a product, which a fused kernel may round differently")
+        raise Refusal(
+            "rounding", "a step adds to a product, which a fused kernel may round differently"
+        )
 
 
 def _only_reshapes(node: Node) -> bool:

@@ -50,6 +50,18 @@ class Stage:
         return Stage(advance(self._stage), self._adapt)
 
 
+class Retargetable(Stage):
+    """A `Traced` that is traced `again` for a platform, should it be lowered for one by name."""
+
+    def __init__(self, stage: Any, again: Callable[[str], Any]) -> None:
+        self._stage = stage
+        self._again = again
+
+    def lower(self, *args: Any, **kwargs: Any) -> Any:
+        platforms = kwargs.get("lowering_platforms")
+        return (self._again(platforms[0]) if platforms else self._stage).lower(*args, **kwargs)
+
+
 class Trees(NamedTuple):
     """What a program on bare leaves stands for, and the results that it leaves out."""
 

@@ -27,8 +27,8 @@ def problem(rows=(8, 128), norm=nn.LayerNorm, dtype=jnp.float32):
     return jax.grad(loss), variables["params"], x
 
 
-def rewrite(fun, *args, platform="gpu", **context):
-    return run_passes(fun, *args, passes=("buckets",), platform=platform, **context)
+def rewrite(fun, *args, target="gpu", **context):
+    return run_passes(fun, *args, passes=("buckets",), target=target, **context)
 
 
 def longest_sum(graph):
@@ -73,7 +73,7 @@ def test_sums_that_wait_for_each_other_are_not_joined():
         ((512,), {}),
         ((8192,), {}),
         ((1031,), {}),
-        ((1024,), {"platform": "cpu"}),
+        ((1024,), {"target": "cpu"}),
         ((1024,), {"auto_sharded": True}),
     ],
 )

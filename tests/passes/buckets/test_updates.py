@@ -67,8 +67,8 @@ def test_work_does_not_grow_with_the_number_of_leaves(tx):
         grads = layers(count, seed=1) | {"gain": np.ones((), np.float32)}
         return updater(tx), (params, tx.init(params)), grads
 
-    few, decisions = check(*setup(6), platform="gpu")
-    _, many, _ = rewritten(*setup(18), platform="gpu")
+    few, decisions = check(*setup(6), target="gpu")
+    _, many, _ = rewritten(*setup(18), target="gpu")
     assert arithmetic(many) == arithmetic(few)
     assert count_ops(many, "reduce_sum") == count_ops(few, "reduce_sum")
     assert all(decision.applied for decision in decisions)
@@ -215,10 +215,10 @@ def test_a_deep_models_vectors_are_copied_out_together_and_its_gradients_collect
         return jax.tree.map(lambda p, g: p - 0.1 * g, params, jax.grad(loss)(params))
 
     x = np.ones((2, 5), "f")
-    graph, _ = check(step, layers(16), x, platform="gpu")
+    graph, _ = check(step, layers(16), x, target="gpu")
     barriers = [len(node.inputs) for node in graph.nodes if node.op == "optimization_barrier"]
     assert sorted(barriers) == [1, 1, 16]
-    _, graph, _ = rewritten(step, layers(4), x, platform="cpu")
+    _, graph, _ = rewritten(step, layers(4), x, target="cpu")
     assert count_ops(graph, "optimization_barrier") == 0
 
 

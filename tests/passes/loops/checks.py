@@ -95,8 +95,8 @@ class Rewritten:
         return any(decision.applied for decision in self.decisions)
 
 
-def rewrite(fun, *args, platform="gpu", passes=("loops",), **context):
-    return Rewritten(*run_passes(fun, *args, passes=passes, platform=platform, **context))
+def rewrite(fun, *args, target="gpu", passes=("loops",), **context):
+    return Rewritten(*run_passes(fun, *args, passes=passes, target=target, **context))
 
 
 def check(fun, *args, **options):

@@ -138,7 +138,7 @@ def test_packing_adds_no_kernels(update, transform, shape):
         return sum(map(jnp.sum, lax.fori_loop(0, len(xs), step, leaves)))
 
     args = np.float32(0.5), [np.ones(shape, np.float32)] * 20, normal(8)
-    result = rewrite(fun, *args, passes=PASSES, platform="cpu")
+    result = rewrite(fun, *args, passes=PASSES, target="cpu")
     if result.said("packed"):
         assert kernels_in_loops(result.fun, *args) <= kernels_in_loops(fun, *args)
 

@@ -32,11 +32,11 @@ def error(actual, exact):
     return np.max([np.linalg.norm(a - e) / np.linalg.norm(e) for a, e in pairs])
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
 @pytest.mark.parametrize(("dtype", "scale"), [(jnp.bfloat16, 1), (jnp.float16, 256)])
-def test_a_cast_leaves_the_loop_but_its_gradient_stays(dtype, scale, platform):
+def test_a_cast_leaves_the_loop_but_its_gradient_stays(dtype, scale, target):
     loss = mixed(dtype, scale)
-    result = rewrite(loss, W, XS, platform=platform)
+    result = rewrite(loss, W, XS, target=target)
     assert set(result.matmuls) == {1}
     ours, plain, exact = (
         evaluate(jax.grad(fun), W, XS) for fun in (result.fun, loss, mixed(jnp.float32, scale))

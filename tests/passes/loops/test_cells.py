@@ -123,10 +123,10 @@ def two_layers_concatenated(weights, xs):
     return lax.scan(step, [zero_state(xs)] * 2, xs)
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
-def test_layers_in_one_body_get_a_loop_each_with_half_the_matrix(platform):
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+def test_layers_in_one_body_get_a_loop_each_with_half_the_matrix(target):
     weights = [normal(2 * WIDTH, 4 * WIDTH, seed=seed, scale=0.3) for seed in range(2)]
-    result = check(with_gradients(two_layers_concatenated), weights, XS, platform=platform)
+    result = check(with_gradients(two_layers_concatenated), weights, XS, target=target)
     dots = [n for scan in result.loops for n in scan.body.nodes if n.op == "dot_general"]
     assert [dot.inputs[1].shape for dot in dots] == [(WIDTH, 4 * WIDTH)] * 4
 
@@ -264,9 +264,9 @@ def test_a_gradient_that_clips_survives_grad_outside(cell, matmuls):
     assert_trees_match(actual, expected, rtol=2e-4, atol=2e-5)
 
 
-@pytest.mark.parametrize(("platform", "copies"), [("cpu", 1), ("gpu", 0)])
-def test_a_cpu_copies_out_the_row_that_a_step_cuts_into_gates(platform, copies):
-    result = check(lstm, lstm_weights(), normal(64, BATCH, WIDTH), platform=platform)
+@pytest.mark.parametrize(("target", "copies"), [("cpu", 1), ("gpu", 0)])
+def test_a_cpu_copies_out_the_row_that_a_step_cuts_into_gates(target, copies):
+    result = check(lstm, lstm_weights(), normal(64, BATCH, WIDTH), target=target)
     assert {count_ops(scan.body, "cond") for scan in result.loops} == {copies}
 
 
@@ -275,13 +275,13 @@ def test_a_row_that_is_read_whole_is_not_copied():
         return lax.scan(lambda h, x: (jnp.tanh(x @ w[0] + h @ w[1]),) * 2, xs[0], xs)
 
     w = [normal(WIDTH, WIDTH, seed=seed, scale=0.3) for seed in (1, 2)]
-    result = check(elman, w, normal(64, BATCH, WIDTH), platform="cpu")
+    result = check(elman, w, normal(64, BATCH, WIDTH), target="cpu")
     assert result.matmuls == [1]
     assert count_ops(result.graph, "cond") == 0
 
 
 def test_a_copied_row_can_be_differentiated_and_mapped():
     w, xs = lstm_weights(), normal(2, 64, BATCH, WIDTH)
-    rewritten = rewrite(lstm, w, xs[0], platform="cpu").fun
+    rewritten = rewrite(lstm, w, xs[0], target="cpu").fun
     ours, theirs = (jax.vmap(with_gradients(f), (None, 0)) for f in (rewritten, lstm))
     assert_trees_match(evaluate(ours, w, xs), evaluate(theirs, w, xs), rtol=2e-4, atol=2e-4)

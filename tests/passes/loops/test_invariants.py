@@ -31,10 +31,10 @@ def derived_in_chunks(w, xs):
     return lax.map(lambda chunk: derived(w, chunk), jnp.stack([xs, -xs]))
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
 @pytest.mark.parametrize("model", [derived, derived_in_chunks, jax.checkpoint(derived)])
-def test_weights_that_a_step_derives_are_not_stacked(model, platform):
-    result = check(with_gradients(model), W, XS, platform=platform)
+def test_weights_that_a_step_derives_are_not_stacked(model, target):
+    result = check(with_gradients(model), W, XS, target=target)
     assert not stacks_of_weights(result)
     assert set(result.matmuls) == {1}
 

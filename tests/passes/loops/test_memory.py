@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from jaxopt_fuse import _ir as ir
-from jaxopt_fuse._passes.loops.cut import cheapest_cut
+from jaxopt_fuse._passes.loops.analyse.cut import cheapest_cut
 from tests.helpers import temp_bytes
 from tests.passes.loops.checks import (
     check,
@@ -46,7 +46,7 @@ def test_an_lstm_stores_its_gates_and_state_and_no_more():
 
 def test_training_takes_less_memory():
     gradient = with_gradients(lstm)
-    result = rewrite(gradient, W, XS, platform=PLATFORM)
+    result = rewrite(gradient, W, XS, target=PLATFORM)
     assert result.matmuls == [1, 1]
     assert temp_bytes(jax.jit(result.fun), W, XS) < temp_bytes(jax.jit(gradient), W, XS)
 
@@ -54,7 +54,7 @@ def test_training_takes_less_memory():
 @pytest.mark.parametrize("length", [1024, 1021])
 def test_inference_runs_in_blocks(length):
     xs = normal(length, 4, 32)
-    result = check(lstm, W, xs, platform=PLATFORM)
+    result = check(lstm, W, xs, target=PLATFORM)
     assert result.said("to bound memory")
     assert result.matmuls[-1] == 1
     assert peak_bytes(result.fun, W, xs) <= 1.1 * peak_bytes(lstm, W, xs)
@@ -70,7 +70,7 @@ def test_weight_gradients_are_summed_block_by_block():
         # Returning the residuals makes them the caller's, so there are none to shrink.
         return pull_back((c, h)), jax.tree.leaves(pull_back)
 
-    result = check(model, W, XS, platform="cpu")
+    result = check(model, W, XS, target="cpu")
     assert any("summed" in d.message and "in blocks" in d.message for d in result.decisions)
 
 
@@ -114,7 +114,7 @@ def gated_arguments(steps, batch, width, dtype=np.float32):
 def test_a_gpu_takes_blocks_if_partial_results_would_not_fit():
     args = gated_arguments(32, 16, 128)
     assert check(with_gradients(gated), *args).said("to bound memory")
-    assert not rewrite(with_gradients(gated), *args, platform="cpu").said("memory")
+    assert not rewrite(with_gradients(gated), *args, target="cpu").said("memory")
 
 
 @pytest.mark.parametrize(
@@ -140,8 +140,8 @@ def test_gradients_of_large_weights_share_no_operand_for_xla_to_join_them_by(dty
 
 def test_a_cpu_keeps_a_loop_whose_batch_outweighs_its_weights():
     xs = normal(8, 256, 32)
-    assert rewrite(with_gradients(lstm), W, xs, platform="cpu").said("faster step by step")
-    assert rewrite(with_gradients(lstm), W, xs, platform="gpu").matmuls == [1, 1]
+    assert rewrite(with_gradients(lstm), W, xs, target="cpu").said("faster step by step")
+    assert rewrite(with_gradients(lstm), W, xs, target="gpu").matmuls == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_a_cpu_keeps_a_loop_whose_batch_outweighs_its_weights():
 )
 def test_a_cpu_needs_wider_weights_for_a_larger_batch(batch, width, is_kept):
     args = lstm_weights(width), normal(8, batch, width)
-    assert rewrite(with_gradients(lstm), *args, platform="cpu").said("step by step") == is_kept
+    assert rewrite(with_gradients(lstm), *args, target="cpu").said("step by step") == is_kept
 
 
 @pytest.mark.parametrize(
@@ -165,11 +165,11 @@ def test_a_cpu_needs_wider_weights_for_a_larger_batch(batch, width, is_kept):
         ((8, 4, 32), ()),
     ],
 )
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
-def test_a_loop_that_is_next_to_no_work_is_kept(platform, shape, kept_on):
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+def test_a_loop_that_is_next_to_no_work_is_kept(target, shape, kept_on):
     args = lstm_weights(shape[-1]), normal(*shape)
-    result = rewrite(with_gradients(lstm), *args, platform=platform)
-    assert result.applied == (platform not in kept_on)
+    result = rewrite(with_gradients(lstm), *args, target=target)
+    assert result.applied == (target not in kept_on)
 
 
 def mlp_loss(w, x):

@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxopt_fuse as jf
 from jaxopt_fuse import _ir as ir
-from jaxopt_fuse._passes.loops.blocks import in_blocks
+from jaxopt_fuse._passes.loops.backends.unrolling import in_blocks
 from tests.helpers import assert_trees_equal, assert_trees_match
 from tests.passes.loops.checks import (
     BATCH,
@@ -39,10 +39,10 @@ def simple(w, xs, **options):
     return lax.scan(step, jnp.ones(xs.shape[1:]), xs, **options)
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
-def test_reverse(platform):
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+def test_reverse(target):
     model = functools.partial(lstm, reverse=True)
-    assert check(with_gradients(model), W, XS, platform=platform).matmuls == [1, 1]
+    assert check(with_gradients(model), W, XS, target=target).matmuls == [1, 1]
 
 
 @pytest.mark.parametrize("length", [0, 1])
@@ -73,12 +73,12 @@ def copies_of_the_step(scan):
 
 
 @pytest.mark.parametrize(
-    ("platform", "chosen", "expected"),
+    ("target", "chosen", "expected"),
     [("cpu", 1, 1), ("gpu", 1, 16), ("cpu", 3, 3), ("gpu", 3, 3)],
 )
-def test_unroll_is_ours_to_choose_only_if_the_user_did_not(platform, chosen, expected):
+def test_unroll_is_ours_to_choose_only_if_the_user_did_not(target, chosen, expected):
     model = with_gradients(functools.partial(lstm, unroll=chosen))
-    result = rewrite(model, W, normal(256, BATCH, WIDTH), platform=platform)
+    result = rewrite(model, W, normal(256, BATCH, WIDTH), target=target)
     outermost = [ir.Scan.of(node) for node in result.graph.nodes if node.op == "scan"]
     assert list(map(copies_of_the_step, outermost)) == [expected] * 2
 
@@ -142,7 +142,7 @@ def test_fori_loop_with_static_bounds():
 
         return lax.fori_loop(0, len(xs), step, (zero_state(xs), jnp.zeros_like(xs)))
 
-    assert sum(check(with_gradients(model), W, XS, platform="cpu").matmuls) == 2
+    assert sum(check(with_gradients(model), W, XS, target="cpu").matmuls) == 2
 
 
 @pytest.mark.parametrize("length", [STEPS, 11])
@@ -166,11 +166,11 @@ def test_a_forward_scan_with_two_backward_scans():
         (h, ys), pull_back = jax.vjp(simple, w, xs)
         return pull_back((h, ys)), pull_back((-h, xs))
 
-    assert check(model, W, XS, platform="cpu").matmuls == [1, 1, 1]
+    assert check(model, W, XS, target="cpu").matmuls == [1, 1, 1]
 
 
 def test_a_scan_inside_a_checkpointed_layer():
-    assert check(with_gradients(jax.checkpoint(simple)), W, XS, platform="cpu").matmuls == [1] * 3
+    assert check(with_gradients(jax.checkpoint(simple)), W, XS, target="cpu").matmuls == [1] * 3
 
 
 def test_the_blocks_of_a_memory_budget_are_rewritten_whole():
@@ -183,7 +183,7 @@ def test_the_blocks_of_a_memory_budget_are_rewritten_whole():
 def test_strict_promotion_and_float64(strict, x64):
     w, xs = jax.tree.map(np.float64, (W, XS))
     model = lambda w, xs: lstm({**w, "b": w["b"][None]}, xs)
-    assert check(with_gradients(model), w, xs, platform="cpu").matmuls == [1, 1]
+    assert check(with_gradients(model), w, xs, target="cpu").matmuls == [1, 1]
 
 
 def test_bfloat16_weight_gradients_are_summed_in_float32():

@@ -41,9 +41,9 @@ def collectives(compiled):
     return len(COLLECTIVE.findall(inside)), len(COLLECTIVE.findall(outside))
 
 
-def compare(fun, *args, platform="cpu"):
+def compare(fun, *args, target="cpu"):
     """Assert equal results and shardings; return the rewrite and each version's collectives."""
-    result = rewrite(fun, *args, platform=platform)
+    result = rewrite(fun, *args, target=target)
     ours, plain = (jax.jit(f).lower(*args).compile(QUICK) for f in (result.fun, fun))
     actual, expected = ours(*args), plain(*args)
     assert_trees_match(actual, expected, rtol=2e-4, atol=2e-5)
@@ -60,12 +60,12 @@ def sgd_step(w, xs):
     return jax.tree.map(jnp.subtract, w, jax.grad(loss)(w, xs))
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_data_parallel_gradients_are_reduced_after_the_loop(axis_type, platform):
+def test_data_parallel_gradients_are_reduced_after_the_loop(axis_type, target):
     mesh = make_mesh(axis_type)
     with jax.set_mesh(mesh):
-        result, ours, plain = compare(sgd_step, *place(mesh, "data"), platform=platform)
+        result, ours, plain = compare(sgd_step, *place(mesh, "data"), target=target)
     assert result.matmuls == [1, 1]
     assert ours[0] == 0 < plain[0]
     assert ours[1] <= STEPS * plain[0] + plain[1]
@@ -89,7 +89,7 @@ def test_explicitly_partitioned_weights_are_not_joined():
 
     mesh = make_mesh(AxisType.Explicit)
     with jax.set_mesh(mesh):
-        result, *_ = compare(jax.grad(model), *place(mesh, "tensor"), platform="gpu")
+        result, *_ = compare(jax.grad(model), *place(mesh, "tensor"), target="gpu")
     assert result.matmuls == [2, 2]
 
 
@@ -97,15 +97,15 @@ def small_rnn(weights, xs):
     return lax.scan(lambda h, x: (jnp.tanh(x + h @ weights()), None), xs[0], xs)[0].sum()
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
-def test_reduced_weights(platform):
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+def test_reduced_weights(target):
     def model(w, xs):
         square = jax.reshard(w["h"][:, :WIDTH], P(reduced={"d"}))
         return small_rnn(lambda: square, xs)
 
     mesh = make_mesh(AxisType.Explicit)
     with jax.set_mesh(mesh):
-        assert compare(jax.grad(model), *place(mesh, "data"), platform=platform)[0].applied
+        assert compare(jax.grad(model), *place(mesh, "data"), target=target)[0].applied
 
 
 def test_weights_derived_under_auto_axes():
@@ -129,7 +129,7 @@ def test_a_loop_inside_shard_map(check_vma):
     mapped = jax.shard_map(
         shard, mesh=mesh, in_specs=(P(), BY_ROW), out_specs=P(), check_vma=check_vma
     )
-    result, ours, _ = compare(mapped, *place(mesh, "data"), platform="gpu")
+    result, ours, _ = compare(mapped, *place(mesh, "data"), target="gpu")
     assert result.matmuls == [1, 1]
     assert not any("psum" in node.op for scan in result.loops for node in ir.walk(scan.body))
     assert ours[0] == 0

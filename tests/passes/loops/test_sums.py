@@ -68,15 +68,15 @@ def gradient(drive):
     return jax.grad(loss)
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
 @pytest.mark.parametrize(
     "drive",
     [lambda v, p, q: p * v[0] - q * v[0], lambda v, p, q: p @ v - q @ v],
     ids=["scale", "matrix"],
 )
-def test_the_shares_of_a_weight_that_is_used_twice_cancel_in_the_step(drive, platform):
+def test_the_shares_of_a_weight_that_is_used_twice_cancel_in_the_step(drive, target):
     args = W, 0 * W, PS, QS
-    result = rewrite(gradient(drive), *args, platform=platform)
+    result = rewrite(gradient(drive), *args, target=target)
     assert max(result.matmuls) == 1
     assert_as_accurate(result.fun, gradient(drive), args, QUICK)
 
@@ -135,9 +135,9 @@ def test_merging_matmuls_leaves_the_rest_of_their_sum_alone():
     assert_as_accurate(result.fun, fun, args, QUICK)
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_the_halves_of_a_narrow_matmul_are_added_before_they_are_rounded(dtype, platform):
+def test_the_halves_of_a_narrow_matmul_are_added_before_they_are_rounded(dtype, target):
     def fun(w, xs):
         def step(h, x):
             y = jnp.concatenate([x, h], 1) @ jnp.concatenate([w, -w])
@@ -146,7 +146,7 @@ def test_the_halves_of_a_narrow_matmul_are_added_before_they_are_rounded(dtype, 
         return lax.scan(step, jnp.full_like(xs[0], 100), xs)[1]
 
     args = W.astype(dtype), (100 + XS).astype(dtype)
-    result = rewrite(fun, *args, platform=platform)
+    result = rewrite(fun, *args, target=target)
     assert result.applied
     assert_as_accurate(result.fun, fun, args, QUICK)
 

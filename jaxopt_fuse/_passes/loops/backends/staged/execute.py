@@ -1,0 +1,154 @@
+"""Carries out a plan on tracers."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._ir import conform
+from jaxopt_fuse._passes.loops.backends.staged.barriers import call_by_index
+from jaxopt_fuse._passes.loops.backends.staged.recurrence import Recurrence, is_join_of, take_step
+from jaxopt_fuse._passes.loops.backends.staged.rows import with_cut_rows_copied
+from jaxopt_fuse._passes.loops.backends.unrolling import in_blocks, unrolled
+from jaxopt_fuse._passes.loops.thin.stages import Plan, Stage
+from jaxopt_fuse._passes.loops.thin.totals import add_up, over_time, widen
+from jaxopt_fuse._scan import counters
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """How many steps are vectorised at a time, and how many make one iteration of a loop.
+
+    Attributes:
+      fenced: Whether to keep XLA from fusing one step of an iteration with the next.
+      indexed: Whether steps look their xs up by number. That would make the loop's own gradient
+        slow, so it is for loops that are part of a gradient already.
+      copies_rows: Whether a step copies out each row of its xs that it goes on to cut up.
+    """
+
+    block: int
+    unroll: int
+    fenced: bool
+    indexed: bool
+    copies_rows: bool = False
+
+
+def execute(plan: Plan, schedule: Schedule, *operands: Any) -> list[Any]:
+    """The results of `plan.loop` on `operands`."""
+    loop = plan.loop
+    consts, carry, xs = loop.as_scan().split_inputs(operands)
+    fixed, carry = prepare(plan, consts, carry)
+
+    def steps(carry: list[Any], xs: list[Any], length: int) -> tuple[list[Any], list[Any]]:
+        block = Block(plan, fixed, carry, xs, length)
+        block.run_stages(schedule)
+        totals, ys = block.results()
+        return add_up(plan.sums, loop, block.carry, totals, block.fixed), ys
+
+    carry, ys = in_blocks(steps, carry, xs, loop.length, schedule.block, loop.scan.reverse)
+    return [conform(a, value) for a, value in zip([*carry, *ys], loop.results, strict=True)]
+
+
+def prepare(plan: Plan, consts: Sequence[Any], init: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """The arrays of `plan.fixed`, and the carry that the first block starts from."""
+    fixed = ir.emit(ir.subgraph(plan.loop.body, plan.loop.step_consts, plan.fixed), *consts)
+    return fixed, [widen(c) if index in plan.sums.terms else c for index, c in enumerate(init)]
+
+
+def run_steps(
+    step: Any, init: Any, xs: Any, length: int, scan: ir.Scan, schedule: Schedule
+) -> tuple[Any, Any]:
+    """Scan `step` over one block of what was `scan`."""
+    unroll, reverse = schedule.unroll, scan.reverse
+    if schedule.indexed:
+        # Constants take no kernel to cut up, but only in a single iteration are they known.
+        numbers = (
+            np.arange(length, dtype=np.int32) if length == unroll else lax.iota("int32", length)
+        )
+        step, xs = functools.partial(call_by_index, step, xs), [numbers]
+    if scan.unroll != 1 or unroll == 1:
+        return lax.scan(step, init, xs, length, reverse, unroll)
+    return in_blocks(functools.partial(unrolled, step, reverse), init, xs, length, unroll, reverse)
+
+
+class Block:
+    """Some consecutive steps.
+
+    Attributes:
+      carry: The loop's carry, of which each stage advances its part. Accumulators stay as they are.
+      stacked: By value of the body, its array over these steps.
+    """
+
+    def __init__(
+        self, plan: Plan, fixed: Sequence[Any], init: Sequence[Any], xs: Sequence[Any], length: int
+    ) -> None:
+        self.plan = plan
+        self.loop = loop = plan.loop
+        self.fixed = dict(zip(plan.fixed, fixed, strict=True))
+        self.length = length
+        self.carry = list(init)
+        self.stacked = dict(zip(loop.step_xs, xs, strict=True))
+        for index, stride in plan.counters.items():
+            counts = counters.at_each_step(init[index], stride, length, loop.scan.reverse)
+            self.stacked[loop.carry_in[index]] = counts
+            self.carry[index] = counters.at_the_end(init[index], stride, length)
+
+    def run_stages(self, schedule: Schedule) -> None:
+        for stage in self.plan.stages:
+            recurrence = Recurrence.of(self.plan, stage)
+            consts = [self.fixed[value] for value in recurrence.consts]
+            step = functools.partial(take_step, recurrence.graph, schedule.fenced, consts)
+            if schedule.copies_rows:
+                step = functools.partial(with_cut_rows_copied, step, recurrence)
+            init, xs = self.operands(recurrence)
+            results = run_steps(step, init, xs, self.length, self.loop.scan, schedule)
+            self.record(recurrence, *results)
+
+    def operands(self, recurrence: Recurrence) -> tuple[list[Any], list[Any]]:
+        """The first carry and the xs of a stage, once those before it have been recorded."""
+        self._stack(recurrence.xs)
+        init = [self.carry[index] for index in recurrence.stage.carries]
+        return init, [self.stacked[value] for value in recurrence.xs]
+
+    def record(self, recurrence: Recurrence, finals: Sequence[Any], ys: Sequence[Any]) -> None:
+        """Take in what a stage's loop returned."""
+        stage = recurrence.stage
+        self.stacked.update(zip(recurrence.ys, ys, strict=True))
+        for value, array in zip(recurrence.ys, ys, strict=True):
+            self._add_pieces(value, array, stage)
+        for index, final in zip(stage.carries, finals, strict=True):
+            old, new = self.loop.carry_in[index], self.loop.carry_out[index]
+            if old in stage.ys and old not in self.stacked:
+                self.stacked[old] = self._delay(self.stacked[new], self.carry[index])
+            self.carry[index] = final
+
+    def results(self) -> tuple[list[Any], list[Any]]:
+        """The totals over these steps and the ys, once every stage has been recorded."""
+        self._stack(self.plan.wanted)
+        ys = [self.stacked[value] for value in self.loop.step_ys]
+        return over_time(self.plan.sums, self.stacked), ys
+
+    def _stack(self, values: Sequence[ir.Value]) -> None:
+        missing = [value for value in dict.fromkeys(values) if value not in self.stacked]
+        if missing:
+            graph = ir.subgraph(self.loop.body, [*self.fixed, *self.stacked], missing)
+            step = functools.partial(ir.emit, graph, *self.fixed.values())
+            arrays = jax.vmap(step, axis_size=self.length)(*self.stacked.values())
+            self.stacked.update(zip(missing, arrays, strict=True))
+
+    def _add_pieces(self, value: ir.Value, array: Any, stage: Stage) -> None:
+        if value.node is not None and is_join_of(value.node, stage.ys):
+            axis, pieces = value.node.params["dimension"], value.node.inputs
+            arrays = lax.split(array, [piece.shape[axis] for piece in pieces], axis + 1)
+            self.stacked.update(zip(pieces, arrays, strict=True))
+
+    def _delay(self, stack: Any, first: Any) -> Any:
+        """A carry at the start of each step, from its `stack` at the end of each."""
+        first = lax.expand_dims(first, [0])
+        parts = [stack[1:], first] if self.loop.scan.reverse else [first, stack[:-1]]
+        return lax.concatenate(parts, 0)

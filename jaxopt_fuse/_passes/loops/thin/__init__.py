@@ -1,0 +1,80 @@
+"""Leaves in a loop only its recurrence, and shrinks what it stores for its backward loop.
+
+`invariants` and `residuals` shrink what is stored. `terms`, `matmuls` and `gates` reshape the step,
+and `stages` divides it into small loops and the work between them, which runs for all steps at
+once.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+from jaxopt_fuse._ir import nbytes
+from jaxopt_fuse._passes.loops.analyse.network import has_weights, why_not_thinned
+from jaxopt_fuse._passes.loops.analyse.surroundings import Site
+from jaxopt_fuse._passes.loops.thin import gates, matmuls, residuals, terms
+from jaxopt_fuse._passes.loops.thin.invariants import unstack
+from jaxopt_fuse._passes.loops.thin.stages import Plan, make_plan
+from jaxopt_fuse._passes.record import Context
+from jaxopt_fuse._scan.loop import Loop, find_loops
+from jaxopt_fuse._scan.pairing import find_pairs
+from jaxopt_fuse._scan.refusal import Refusal
+
+__all__ = ["Candidate", "candidates", "unstack"]
+
+
+class Candidate(NamedTuple):
+    """A loop as the back ends see it.
+
+    Attributes:
+      loop: As the user wrote it, but for its residuals.
+      plan: Its stages, if matmuls can leave it.
+      joint_plan: The same, as it runs best beside other loops.
+      refusal: Why it has no stages although it multiplies by weights.
+    """
+
+    loop: Loop
+    plan: Plan | None = None
+    joint_plan: Plan | None = None
+    refusal: Refusal | None = None
+
+
+def candidates(site: Site) -> tuple[list[Candidate], Site]:
+    """The scans of `site.graph` in order, and the site with the memory that thinning has freed."""
+    pairs = find_pairs(site.graph)
+    loops = find_loops(site.graph, pairs, site.context.auto_sharded)
+    refusals = {x.node: why_not_thinned(x, site) for x in loops if has_weights(x)}
+    networks = {node for node, refusal in refusals.items() if refusal is None}
+    loops = residuals.shrink_all(loops, pairs, networks, site)
+    thinned = [loop for loop in loops if loop.node in networks]
+    site = site._replace(around=site.around.with_gradient(site.graph, thinned))
+    return [
+        _plan(x, site) if x.node in networks else Candidate(x, refusal=refusals.get(x.node))
+        for x in loops
+    ], site
+
+
+def _plan(loop: Loop, site: Site) -> Candidate:
+    gathered = terms.gather(loop)
+    alone, joint = _reshape_matmuls(gathered, site.context)
+    plan = make_plan(alone)
+    # Differentiation makes such copies of the weights anyway.
+    if not site.around.has_backward_loop and 2 * nbytes(plan.hoisted) > site.around.spare_for(loop):
+        plan = make_plan(gathered)
+        small = [value for value in plan.hoisted if value.size <= loop.width]
+        plan = dataclasses.replace(plan, hoisted=small)
+        return Candidate(loop, plan, plan)
+    return Candidate(loop, plan, plan if joint is alone else make_plan(joint))
+
+
+def _reshape_matmuls(loop: Loop, context: Context) -> tuple[Loop, Loop]:
+    """`loop` as it runs best on its own, and beside others."""
+    # This copies weights, which may be partitioned, and which a budget in bytes has no room for.
+    if context.auto_sharded or isinstance(context.memory_budget, int):
+        return loop, loop
+    loop = matmuls.separate(loop, context.target)
+    if not context.target.launches_loops:
+        return loop, loop
+    loop = matmuls.merge(loop)
+    joined = gates.join_sums(matmuls.merge_after(loop)) if loop.is_backward else loop
+    alone = matmuls.align(loop)
+    return alone, alone if joined is loop else matmuls.align(joined)

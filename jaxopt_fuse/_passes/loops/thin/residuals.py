@@ -1,0 +1,153 @@
+"""Shrinks what a forward loop stores for its backward loop.
+
+Differentiation stacks every factor that the backward step multiplies by: eleven arrays for an
+LSTM. Most are a few elementwise operations away from the gates and the carry, so the forward loop
+stores those, and the backward step computes the rest inside the kernels it runs anyway.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Container, Sequence
+
+import jax
+from jax import lax
+
+from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._ir import is_float, nbytes
+from jaxopt_fuse._ir.mobility import Kind, kind
+from jaxopt_fuse._passes.loops.analyse.cut import cheapest_cut, storage_price
+from jaxopt_fuse._passes.loops.analyse.surroundings import Site
+from jaxopt_fuse._scan.loop import Loop
+from jaxopt_fuse._scan.pairing import Pair
+
+
+def shrink_all(
+    loops: Sequence[Loop], pairs: Sequence[Pair], networks: Container[ir.Node], site: Site
+) -> list[Loop]:
+    """`loops`, with fewer bytes passed within each of `pairs`."""
+    current = {loop.node: loop for loop in loops}
+    for pair in pairs:
+        for scan in pair.backwards:
+            forward, backward = current[pair.forward.node], current[scan.node]
+            if forward.node not in networks or backward.node not in networks:
+                continue
+            private = [y for y in pair.residuals if set(site.graph.users(y)) == {scan.node}]
+            if (lean := _shrink(forward, backward, private)) is None:
+                continue
+            if site.target.launches_loops and not site.context.auto_sharded:
+                lean = _join_all(*lean)
+            current[forward.node], current[backward.node] = lean
+            site.context.applied(
+                forward.node,
+                "recomputed",
+                f"cut what a scan stores from {nbytes(forward.ys):,} to {nbytes(lean[0].ys):,} "
+                "bytes, by recomputing elementwise values in its backward pass",
+            )
+    return list(current.values())
+
+
+def _shrink(
+    forward: Loop, backward: Loop, residuals: Collection[ir.Value]
+) -> tuple[Loop, Loop] | None:
+    """The two loops with fewer bytes passed between them, or None if there is nothing to gain."""
+    inside = dict(zip(forward.results, forward.body.outputs, strict=True))
+    wanted = [inside[y] for y in residuals]
+    public = [y for y in forward.ys if y not in residuals]
+    stacked = {inside[y]: y for y in public} | dict(zip(forward.step_xs, forward.xs, strict=True))
+    # An array that the backward loop does not read yet would have to live longer.
+    free = {value for value, outer in stacked.items() if outer.node is None or outer in backward.xs}
+    free.update(inside[y] for y in public)
+
+    def price(value: ir.Value) -> int:
+        return 0 if value in free or value not in forward.varying else storage_price(value)
+
+    kept = [
+        value for value in cheapest_cut(wanted, forward.is_cheap, price) if value in forward.varying
+    ]
+    saved = nbytes(residuals) - forward.length * nbytes(v for v in kept if v not in free)
+    if saved <= 0:
+        return None
+
+    added = [value for value in kept if value not in stacked]
+    stacked.update({value: _stand_in(value, forward.length) for value in added})
+    outputs = [*forward.carry_out, *(inside[y] for y in public), *added]
+    lean = dataclasses.replace(
+        forward,
+        body=ir.subgraph(forward.body, forward.body.inputs, outputs),
+        ys=[*public, *(stacked[value] for value in added)],
+        is_edited=True,
+        freed=forward.freed + saved,
+    )
+    recipe = ir.subgraph(forward.body, [*forward.step_consts, *kept], wanted)
+    sources = [stacked[value] for value in kept]
+    rebuilt = _recompute(backward, list(residuals), recipe, list(forward.consts), sources)
+    return lean, dataclasses.replace(rebuilt, is_edited=True, freed=backward.freed + saved)
+
+
+def _join_all(forward: Loop, backward: Loop) -> tuple[Loop, Loop]:
+    """Store the residuals that `_shrink` chose side by side, so that one kernel writes them all."""
+    # A matmul's operand is read whole later on, and might be had from another stack for free.
+    apart = {v for node in forward.body.nodes if kind(node) is Kind.HEAVY for v in node.inputs}
+    groups = collections.defaultdict(list)
+    for y, value in zip(forward.ys, forward.step_ys, strict=True):
+        if y.node is None and y in backward.xs and value not in apart and _can_join(value):
+            groups[value.aval.update(shape=(*value.shape[:-1], 1))].append(y)
+    for group in groups.values():
+        if len(group) > 1:
+            forward, backward = _join(forward, backward, group)
+    return forward, backward
+
+
+def _can_join(value: ir.Value) -> bool:
+    return is_float(value) and value.ndim > 0 and value.aval.sharding.spec.partitions[-1] is None
+
+
+def _join(forward: Loop, backward: Loop, residuals: list[ir.Value]) -> tuple[Loop, Loop]:
+    inside = dict(zip(forward.ys, forward.step_ys, strict=True))
+    pieces = [inside.pop(y) for y in residuals]
+    axis, sizes = pieces[0].ndim - 1, [piece.shape[-1] for piece in pieces]
+    editor = ir.Editor(forward.body)
+    (whole,) = editor.call(lambda *arrays: lax.concatenate(arrays, axis), *pieces)
+    body = editor.finish([*forward.carry_out, *inside.values(), whole])
+    stack = _stand_in(whole, forward.length)
+    recipe = ir.trace(lambda array: lax.split(array, sizes, axis), whole.aval)
+    return (
+        dataclasses.replace(forward, body=body, ys=[*inside, stack]),
+        _recompute(backward, residuals, recipe, [], [stack]),
+    )
+
+
+def _stand_in(value: ir.Value, length: int) -> ir.Value:
+    """A name for the stack of `value`, which no node computes until the new loop is traced."""
+    return ir.Value(jax.core.ShapedArray((length, *value.shape), value.dtype))
+
+
+def _recompute(
+    loop: Loop,
+    residuals: list[ir.Value],
+    recipe: ir.Graph,
+    consts: list[ir.Value],
+    sources: list[ir.Value],
+) -> Loop:
+    """`loop`, getting each step of `residuals` from `recipe` on `consts` and `sources`."""
+    const_ports = dict(zip(loop.consts, loop.step_consts, strict=True))
+    x_ports = {x: port for x, port in zip(loop.xs, loop.step_xs, strict=True) if x not in residuals}
+    for index, (outer, inner) in enumerate(zip([*consts, *sources], recipe.inputs, strict=True)):
+        (const_ports if index < len(consts) else x_ports).setdefault(outer, ir.Value(inner.aval))
+
+    inputs = [*const_ports.values(), *loop.carry_in, *x_ports.values()]
+    editor = ir.Editor(ir.Graph(inputs, (), ()))
+    arguments = [*(const_ports[c] for c in consts), *(x_ports[x] for x in sources)]
+    steps = x_ports | dict(zip(residuals, editor.inline(recipe, *arguments), strict=True))
+    outputs = editor.inline(
+        loop.body,
+        *(const_ports[c] for c in loop.consts),
+        *loop.carry_in,
+        *(steps[x] for x in loop.xs),
+    )
+    body = editor.finish(outputs)
+
+    const_ports = {outer: port for outer, port in const_ports.items() if body.use_count(port)}
+    inputs = [*const_ports.values(), *loop.carry_in, *x_ports.values()]
+    body = ir.Graph(inputs, body.nodes, body.outputs)
+    return dataclasses.replace(loop, body=body, consts=list(const_ports), xs=list(x_ports))
