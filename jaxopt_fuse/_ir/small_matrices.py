@@ -41,7 +41,8 @@ def lu(matrix: Array) -> tuple[Array, Array, Array]:
     """What `lax.linalg.lu` returns, with partial pivoting as in `getrf`."""
     height, width = matrix.shape[-2:]
     column_number = _numbers(matrix, _COLUMNS)
-    rest, finished, swaps = matrix, [], []
+    # Every kernel must see the same bits of the input: see `_rounded`.
+    rest, finished, swaps = _rounded(lax.optimization_barrier(matrix)), [], []
     for k in range(min(height - 1, width)):
         choice = _first_largest(_part(rest, k, k + 1, _COLUMNS))
         rows = _pieces(rest, _ROWS)
@@ -54,7 +55,8 @@ def lu(matrix: Array) -> tuple[Array, Array, Array]:
         pivot = _part(pivot_row, k, k + 1, _COLUMNS)
         factors = _multipliers(_part(rest, k, k + 1, _COLUMNS), pivot)
         kept = jnp.where(column_number == k, factors, rest)
-        rest = jnp.where(column_number > k, lax.sub(rest, lax.mul(factors, pivot_row)), kept)
+        reduced = lax.sub(rest, _rounded(lax.mul(factors, pivot_row)))
+        rest = jnp.where(column_number > k, reduced, kept)
     if height <= width:  # the last row has no other to swap with
         swaps.append(lax.full_like(_block(matrix, 0, 1, 0, 1), height - 1, np.int32))
     swaps = [lax.squeeze(swap, [_ROWS]) for swap in swaps]
@@ -131,6 +133,16 @@ def _multipliers(column: Array, pivot: Array) -> Array:
     """`column / pivot` as OpenBLAS has it: undivided by zero or NaN, and all zero under Inf."""
     scale = lax.reciprocal(jnp.where(lax.abs(pivot) > 0, pivot, 1))
     return jnp.where(scale == 0, 0, lax.mul(column, scale))
+
+
+def _rounded(product: Array) -> Array:
+    """The same values, behind a select that keeps them out of a fused multiply-add.
+
+    XLA repeats cheap work in each kernel that needs it, and may contract one copy but not another.
+    Near a tie the copies would choose different pivots, and the factors would not fit the
+    permutation. Rounding also lets a row cancel its multiple exactly, as it does in LAPACK.
+    """
+    return lax.select(lax.ne(product, product), lax.full_like(product, np.nan), product)
 
 
 def _compose(swaps: Sequence[Array], size: int) -> Array:

@@ -69,6 +69,25 @@ def test_lu_breaks_ties_and_passes_zero_pivots_as_lapack_does():
     check(lax.linalg.lu, every, tolerance=0)
 
 
+@pytest.mark.parametrize(
+    "build", [lambda a, b: a, lambda a, b: 0.1 * a + 0.3 * b + 0.1 * a * b], ids=["given", "fused"]
+)
+def test_the_factors_fit_the_permutation_where_rounding_breaks_a_tie(build):
+    a, b = np.random.default_rng(0).integers(-4, 5, (2, 40_000, 4, 4)).astype(np.float32)
+    fun = expanded(lambda a, b: lax.linalg.lu(build(a, b)), a, b)
+    factors, _, order = map(np.asarray, jax.jit(fun)(a, b))
+    product = (np.tril(factors, -1) + np.eye(4)) @ np.triu(factors)
+    np.testing.assert_allclose(
+        product, np.take_along_axis(build(a, b), order[..., None], 1), atol=1e-4
+    )
+
+
+@on_cpu
+def test_a_row_cancels_its_multiple_exactly():
+    a = np.array([[1, 2], [3, 6]], np.float32)
+    check(lax.linalg.lu, np.stack([a, a[::-1], a.T, 7 * a]), tolerance=0)
+
+
 @on_cpu
 @pytest.mark.parametrize(("fun", "side"), [(lax.linalg.lu, 2), (cholesky, 4)], ids=["lu", "chol"])
 def test_factors_of_zeros_nans_and_infinities(fun, side):
