@@ -3,6 +3,9 @@
 The algorithms are the unblocked, right-looking ones (Golub and Van Loan call them outer-product
 forms), so a step updates all remaining rows at once. Loops are unrolled in Python. Matrices are the
 last two axes, and a row, a column or an element keeps both, so that it broadcasts.
+
+NaN and Inf spread as in the reference LAPACK, which JAX's CPU results follow from 0.12. Older
+releases call OpenBLAS, which leaves some of the elements that depend on them finite.
 """
 
 from collections.abc import Sequence
@@ -20,10 +23,9 @@ def cholesky(matrix: Array) -> Array:
     A matrix that is not positive definite gives NaN throughout.
     """
     side = matrix.shape[-1]
-    rest, columns, failures = matrix, [], []
+    rest, columns = matrix, []
     for k in range(side):
         square = _block(rest, 0, 1, 0, 1)
-        failures.append(square <= 0)
         root = lax.sqrt(square)
         pieces = [_block(matrix, 0, k, k, k + 1), root] if k else [root]
         if k + 1 < side:
@@ -31,10 +33,8 @@ def cholesky(matrix: Array) -> Array:
             rest = lax.sub(_block(rest, 1, None, 1, None), lax.mul(below, below.mT))
             pieces.append(below)
         columns.append(_join(pieces, _ROWS))
-    failed = failures.pop()
-    for failure in failures:
-        failed |= failure
-    return jnp.where(failed, np.array(np.nan, matrix.dtype), _join(columns, _COLUMNS))
+    # An earlier square that is not positive makes the last one NaN or -Inf.
+    return jnp.where(square > 0, _join(columns, _COLUMNS), np.array(np.nan, matrix.dtype))
 
 
 def lu(matrix: Array) -> tuple[Array, Array, Array]:
@@ -53,7 +53,8 @@ def lu(matrix: Array) -> tuple[Array, Array, Array]:
         rest = _part(rest, 1, None, _ROWS)
         rest = jnp.where(_numbers(rest, _ROWS) == choice - 1, rows[0], rest)
         pivot = _part(pivot_row, k, k + 1, _COLUMNS)
-        factors = _multipliers(_part(rest, k, k + 1, _COLUMNS), pivot)
+        scale = lax.reciprocal(jnp.where(pivot == 0, 1, pivot))  # under a zero lie only zeros
+        factors = lax.mul(_part(rest, k, k + 1, _COLUMNS), scale)
         kept = jnp.where(column_number == k, factors, rest)
         reduced = lax.sub(rest, _rounded(lax.mul(factors, pivot_row)))
         rest = jnp.where(column_number > k, reduced, kept)
@@ -127,12 +128,6 @@ def _first_largest(column: Array) -> Array:
         best = lax.select(is_larger, magnitude, best)
         choice = jnp.where(is_larger, np.int32(number), choice)
     return choice
-
-
-def _multipliers(column: Array, pivot: Array) -> Array:
-    """`column / pivot` as OpenBLAS has it: undivided by zero or NaN, and all zero under Inf."""
-    scale = lax.reciprocal(jnp.where(lax.abs(pivot) > 0, pivot, 1))
-    return jnp.where(scale == 0, 0, lax.mul(column, scale))
 
 
 def _rounded(product: Array) -> Array:

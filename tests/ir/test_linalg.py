@@ -63,10 +63,11 @@ def test_lu(shape, strict):
 
 
 @on_cpu
-def test_lu_breaks_ties_and_passes_zero_pivots_as_lapack_does():
+def test_ties_and_zero_pivots_go_as_in_lapack():
     # Every 3 x 3 matrix of -1, 0 and 1. Most have ties, many are singular, and all are exact.
     every = np.array(list(itertools.product([-1, 0, 1], repeat=9)), np.float32).reshape(-1, 3, 3)
     check(lax.linalg.lu, every, tolerance=0)
+    check(cholesky, every, tolerance=0)
 
 
 @pytest.mark.parametrize(
@@ -88,24 +89,26 @@ def test_a_row_cancels_its_multiple_exactly():
     check(lax.linalg.lu, np.stack([a, a[::-1], a.T, 7 * a]), tolerance=0)
 
 
-@on_cpu
-@pytest.mark.parametrize(("fun", "side"), [(lax.linalg.lu, 2), (cholesky, 4)], ids=["lu", "chol"])
-def test_factors_of_zeros_nans_and_infinities(fun, side):
-    check(fun, spoiled(definite(side)))
+SPOILABLE = {
+    "lu": lambda a: lax.linalg.lu(a)[0],
+    "cholesky": cholesky,
+    "inv": jnp.linalg.inv,
+    "slogdet": lambda a: jnp.linalg.slogdet(a)[1],
+    "solve_triangular": lambda a: jsl.solve_triangular(a, a.mT),
+}
 
 
 @on_cpu
-@pytest.mark.parametrize(
-    "fun",
-    [jnp.linalg.inv, lambda a: jnp.linalg.slogdet(a)[1], lambda a: jsl.solve_triangular(a, a.mT)],
-    ids=["inv", "slogdet", "solve_triangular"],
-)
-def test_the_same_results_are_finite(fun):
-    def finite_part(a):  # between NaN and Inf, the BLAS kernel for each size makes its own choice
-        result = fun(a)
-        return jnp.where(jnp.isfinite(result), result, np.nan)
-
-    check(finite_part, spoiled(definite(4)))
+@pytest.mark.parametrize("name", SPOILABLE)
+def test_zeros_nans_and_infinities(name):
+    fun, a = SPOILABLE[name], spoiled(definite(3))
+    actual, expected = (np.asarray(jax.jit(f)(a)) for f in (expanded(fun, a), fun))
+    is_reference_lapack = np.isnan(cholesky(np.diag(np.float32([1, np.nan])))[0, 0])
+    compared = np.isfinite(actual) | is_reference_lapack
+    np.testing.assert_allclose(actual[compared], expected[compared], rtol=1e-4, atol=1e-4)
+    is_finite = lambda x: np.isfinite(x).reshape(len(a), -1).all(1)
+    ordinary = is_finite(a) & is_finite(expected)
+    assert ordinary.any() and is_finite(actual)[ordinary].all()
 
 
 def test_only_a_matrix_that_is_not_definite_becomes_nan(strict):
