@@ -43,6 +43,7 @@ class Target:
       tiny_outer_loop: The same for a loop that is in no other.
       cached_rows: Beyond this many rows, a step of a width up to a quarter of their square runs
         faster by itself, in cache, than with its matmuls taken for all steps at once.
+      largest_expanded_matrix: Up to this side, elementwise operations beat a library's solver.
     """
 
     platform: str
@@ -62,6 +63,7 @@ class Target:
     tiny_loop: LoopSize = LoopSize(rows=2, length=16, reads=2**16)  # noqa: RUF009
     tiny_outer_loop: LoopSize = tiny_loop
     cached_rows: float = math.inf
+    largest_expanded_matrix: int = 0
 
     @property
     def launch_bytes(self) -> int:
@@ -90,6 +92,7 @@ GPU = Target(
     set_up_seconds=4.5e-6,
     launches_loops=True,
     splits_sums=True,
+    largest_expanded_matrix=8,
     tiny_outer_loop=LoopSize(rows=1, length=15, reads=2**25),
 )
 
@@ -99,6 +102,7 @@ PADDED_TILES = 32, 128, 256, 512  # that the summed axis of a matmul is divided 
 SHORTEST_SPLIT_MATMUL = 20  # terms of the sum, for each tile of the result
 COLUMNS_PER_BLOCK = 32  # of a sum over rows
 LONGEST_UNSPLIT_SUM = 4096  # rows
+LIBRARY_WORKSPACE = 32 << 20  # bytes for a float32 matmul, should XLA hand it to cuBLAS
 MOST_STACKED = 10  # operands of a concatenation; more are copied an element at a time
 # Its CPU back end reduces a wider row in a kernel of its own.
 WIDEST_FUSED_ROW = 32

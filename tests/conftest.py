@@ -33,3 +33,10 @@ def x64():
 def rewrite_tiny_loops(monkeypatch):
     """Rewrite even a loop that is too little work to gain."""
     monkeypatch.setattr("jaxopt_fuse._passes.loops.analyse.network._is_tiny", lambda *args: False)
+
+
+@pytest.fixture
+def on_cpu():
+    """For a test of what only a CPU does the same way twice, or does as the program says."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield

@@ -13,6 +13,14 @@ ELEMENTWISE = frozenset(
     """.split()  # noqa: SIM905
 )
 
+# Those of them that take a processor about a cycle.
+ARITHMETIC = frozenset(
+    """
+    abs add add_any and clamp convert_element_type copy eq ge gt le lt max min mul ne neg not or
+    select_n sign square stop_gradient sub xor
+    """.split()  # noqa: SIM905
+)
+
 # Elements are moved or repeated, and none is computed.
 REARRANGING = frozenset(
     """

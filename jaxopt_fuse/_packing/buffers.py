@@ -1,7 +1,8 @@
 """Copies that donation cannot reach, and errors for trees that cannot be copied."""
 
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -36,24 +37,33 @@ def copy_leaf(leaf: Any) -> Any:
     if not is_concrete(leaf):
         return leaf
     with jax.core.eval_context():
-        return in_memory_of(leaf, leaf.copy())
+        is_on_device = leaf.sharding.memory_kind == "device"
+        return leaf.copy() if is_on_device else jax.device_put(leaf, may_alias=False)
 
 
-def in_memory_of(source: Any, result: Any) -> Any:
-    """`result`, computed from `source`, in the same kind of memory.
+def in_own_memory(function: Callable[[list[Any]], Any], arrays: list[Any]) -> Any:
+    """`function(arrays)`, with its results in the kind of memory that all of `arrays` are in.
 
-    An array that `out_shardings` put on the host has the type of one on the device, and so has
-    whatever is computed from it.
+    An array that `out_shardings` put on the host has the type of one on the device, so a program
+    would return its results there, or refuse it.
     """
-    return in_memory(source.sharding.memory_kind, result) if is_concrete(source) else result
+    first = arrays[0]
+    kind = first.sharding.memory_kind if is_concrete(first) else "device"
+    if kind == "device" or jax.typeof(first).memory_space != jax.memory.Space.Device:
+        return function(arrays)
+    results = function([in_memory("device", array) for array in arrays])
+    return jax.tree.map(functools.partial(in_memory, kind), results)
 
 
 def in_memory(kind: str, array: Any) -> Any:
-    """`array` in this kind of memory. Unlike `jax.device_put`, this keeps its type."""
+    """`array`, which has the type of one on the device, in this kind of memory."""
     if not is_concrete(array) or array.sharding.memory_kind == kind:
         return array
+    sharding = array.sharding.with_memory_kind(kind)
     with jax.core.eval_context():
-        return jax.jit(_same, out_shardings=array.sharding.with_memory_kind(kind))(array)
+        if kind == "device":
+            return jax.device_put(array, sharding)
+        return jax.jit(_same, out_shardings=sharding)(array)  # `device_put` would change its type
 
 
 def _same(array: Any) -> Any:

@@ -11,7 +11,7 @@ import jax
 from jaxopt_fuse._host.warn import warn_caller
 from jaxopt_fuse._ir import may_be_partitioned
 from jaxopt_fuse._packing import flat
-from jaxopt_fuse._packing.buffers import copy_leaf, in_memory_of, require_alive
+from jaxopt_fuse._packing.buffers import copy_leaf, in_own_memory, require_alive
 from jaxopt_fuse._packing.edits import Copy, as_member, replace_parts
 from jaxopt_fuse._packing.layout import DEFAULT_MAX_LEAF_SIZE, Layout, make_layout
 
@@ -116,7 +116,8 @@ def pack_leaves(layout: Layout, leaves: Sequence[Any]) -> Packed:
     buckets = []
     for bucket in layout.buckets:
         members = [leaves[member] for member in bucket.members]
-        buckets.append(in_memory_of(members[0], _join(members, len(layout.batch(bucket, leaves)))))
+        join = functools.partial(_join, kept=len(layout.batch(bucket, leaves)))
+        buckets.append(in_own_memory(join, members))
     loose = [leaves[index] for index in layout.loose]
     return assemble(layout, [*map(_keep_replicated, buckets), *loose])
 
@@ -138,9 +139,13 @@ def plain_leaves(packed: Packed, wanted: Iterable[int] | None = None) -> list[An
     )
     for bucket, array in zip(layout.buckets, packed._arrays, strict=False):
         if not needed.isdisjoint(bucket.members):
-            pieces = (in_memory_of(array, x) for x in _cut(array, layout.shapes_of(bucket)))
+            pieces = _cut_out(array, layout.shapes_of(bucket))
             leaves.update(zip(bucket.members, pieces, strict=True))
     return [leaves.get(index) for index in range(len(layout.shapes))]
+
+
+def _cut_out(bucket: Any, shapes: Any) -> list[Any]:
+    return in_own_memory(lambda arrays: _cut(arrays[0], shapes), [bucket])
 
 
 def open_tree(tree: Any) -> Any:

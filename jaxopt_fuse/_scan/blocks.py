@@ -64,7 +64,9 @@ def scan_blocks(
     ys = jax.tree.map(lambda y: _room_for(y, count * len(y) + min(len(y), rest)), shapes)
 
     def store(ys: Any, index: Any, new: Any) -> Any:
-        return jax.tree.map(lambda y, n, full: _write(y, n, index * len(full)), ys, new, shapes)
+        return jax.tree.map(
+            lambda y, n, full: write_block(y, n, index * len(full)), ys, new, shapes
+        )
 
     def step(state: tuple[Any, Any], item: tuple[jax.Array, Any]) -> tuple[Any, None]:
         carry, new = in_loop(state[0], item)
@@ -91,7 +93,7 @@ def _room_for(like: Any, rows: int) -> jax.Array:
     return lax.broadcast(jnp.zeros_like(like)[0], (rows,))
 
 
-def _write(whole: jax.Array, part: jax.Array, start: Any) -> jax.Array:
+def write_block(whole: jax.Array, part: jax.Array, start: Any) -> jax.Array:
     return lax.dynamic_update_slice_in_dim(whole, part, start, 0, allow_negative_indices=False)
 
 

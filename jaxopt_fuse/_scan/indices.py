@@ -66,6 +66,8 @@ _RULES: dict[str, Callable[..., np.ndarray]] = {
 class HostValues:
     """The contents of the small integer values that depend on no input."""
 
+    OPS = frozenset(_RULES)  # that it can follow
+
     def __init__(self, same_as: Mapping[Value, Value] | None = None) -> None:
         self._known: dict[Value, np.ndarray | None] = {}
         self._same_as = dict(same_as or {})

@@ -128,7 +128,7 @@ class Loop:
     @property
     def is_differentiated(self) -> bool:
         """Whether this is one half of a gradient, and so unlikely to be differentiated again."""
-        return self.freed > 0 or self.is_backward
+        return self.is_paired or self.is_backward
 
     def is_recurrent(self, node: ir.Node) -> bool:
         return any(value in self.cycles for value in node.outputs)

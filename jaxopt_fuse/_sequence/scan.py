@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_fuse._passes.budget.plan import Budget, Costs, Plan, check_budget, longest_block
-from jaxopt_fuse._scan.blocks import scan_blocks
+from jaxopt_fuse._scan.blocks import block_size, scan_blocks
 from jaxopt_fuse._sequence.lengths import Lengths
 from jaxopt_fuse._sequence.ops import sequence_reverse
 from jaxopt_fuse._sequence.scan_budget import Choice, scan_within
@@ -238,8 +238,7 @@ class _Loop:
 
 def _skippable_block(steps: int) -> int:
     """Balance the work wasted in the last block run against the cost of skipping the others."""
-    longest = longest_block(steps)
-    return next((n for n in range(longest, longest // 3, -1) if steps % n == 0), longest)
+    return block_size(steps, longest_block(steps))
 
 
 def _as_dtype_of(value: Any, like: jax.ShapeDtypeStruct) -> jax.Array:

@@ -61,6 +61,7 @@ def test_gradients_are_those_of_lax_scan(strict, steps, reverse):
     assert_close(actual, gradients(lax.scan, reverse=reverse)(*args))
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_the_least_budget_nests_deeper_and_keeps_the_gradients():
     def loss(scan, h, **options):
         step = lambda h, _: (jnp.sin(h) + 0.01, None)
@@ -87,6 +88,7 @@ def test_sqrt_keeps_a_twentieth_and_grows_as_the_root():
 @pytest.mark.parametrize(
     ("steps", "options"), [(997, {"argnums": (0, 1)}), (600, {"lengths": [5] * 32})]
 )
+@pytest.mark.usefixtures("on_cpu")
 def test_the_least_budget_is_met_and_one_byte_less_is_refused(steps, options):
     least = least_budget(steps, **options)
     assert temporary_bytes(*lstm_gradient(steps, memory_budget=least, **options)) <= least
@@ -110,6 +112,7 @@ def wide_gradient(loss, budget):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.usefixtures("on_cpu")
 def test_what_sqrt_takes_is_met(loss):
     budget = temporary_bytes(*wide_gradient(loss, "sqrt"))
     (fun, *args), (plain, *_) = wide_gradient(loss, budget), wide_gradient(loss, None)
@@ -124,6 +127,7 @@ def test_outputs_count_only_if_the_loss_reads_them():
         temporary_bytes(*wide_gradient("all outputs", budget))
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_tight_budget_allows_second_derivatives_and_vmap():
     budget = temporary_bytes(*wide_gradient("last carry", "sqrt"))
 

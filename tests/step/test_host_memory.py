@@ -92,6 +92,7 @@ def test_copies_stay_on_the_host(make):
 
 
 @either
+@pytest.mark.usefixtures("on_cpu")
 def test_one_trace_serves_both_memories(prepare):
     ours, grads = jf.jit(updater(TX)), layers(6, seed=1)
     for make in fresh, lambda: by_option(fresh()), fresh:

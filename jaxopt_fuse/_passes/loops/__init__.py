@@ -14,33 +14,63 @@ from jaxopt_fuse._passes.loops.analyse.surroundings import Site, Surroundings
 from jaxopt_fuse._passes.loops.backends.offer import Offer
 from jaxopt_fuse._passes.loops.choose import choose
 from jaxopt_fuse._passes.record import Context
-from jaxopt_fuse._scan.loop import holds_scan
+
+_LOOPS = "scan", "while"
 
 
 def run(graph: ir.Graph, context: Context) -> ir.Graph:
-    if not holds_scan(graph):
+    if not _holds_loop(graph):
         return graph
     graph = thin.unstack(graph, context)
     return _rewrite(graph, context, Surroundings.of(graph))
 
 
 def _rewrite(graph: ir.Graph, context: Context, around: Surroundings) -> ir.Graph:
-    if not holds_scan(graph):
+    if not _holds_loop(graph):
         return graph
-    graph = _rewrite_bodies(ir.open_calls(graph), context, around)
+    graph = thin.scan_indexed_arrays(ir.open_calls(graph), context)
+    graph = _rewrite_bodies(graph, context, around)
     candidates, site = thin.candidates(Site(graph, context, around))
     return _emit(graph, choose(candidates, site))
 
 
 def _rewrite_bodies(graph: ir.Graph, context: Context, around: Surroundings) -> ir.Graph:
-    loops = [node for node in graph.nodes if node.op in ("scan", "while")]
-    steps = {body for node in loops for body in ir.bodies(node)}
+    """Inner loops go first. Those that no back end will see get their verdict here."""
+    loop_of = {body: node for node in graph.nodes if node.op in _LOOPS for body in ir.bodies(node)}
+    entered = set()
 
     def rewrite(body: ir.Graph) -> ir.Graph:
-        repeated = around.repeated or body in steps
+        entered.add(body)
+        repeated = around.repeated or body in loop_of
+        if body in loop_of:
+            body = thin.simplify_step(body, loop_of[body], context)
         return _rewrite(body, context, dataclasses.replace(around, nested=True, repeated=repeated))
 
-    return ir.rewrite_bodies(graph, rewrite)
+    rewritten = ir.rewrite_bodies(graph, rewrite)
+    for node in graph.nodes:
+        if node.op == "while":
+            reason = "left a while loop as it is: its number of steps is known only at run time"
+            context.declined(node, "unknown-length", reason)
+        for body in (body for body in ir.bodies(node) if body not in entered):
+            for inner in filter(lambda inner: inner.op in _LOOPS, ir.walk(body)):
+                code, place = _obstacle(node)
+                context.declined(inner, code, f"left a loop as it is: it is inside {place}")
+    return rewritten
+
+
+def _obstacle(node: ir.Node) -> tuple[str, str]:
+    """Why the bodies of `node` are not rewritten: a code, and what to call it."""
+    if node.effects:
+        return "has-effects", f"a {node.op} with side effects"
+    if node.op == "remat2":
+        return "checkpointed", "jax.checkpoint, and a gradient may yet be taken of it"
+    if node.op in ("custom_jvp_call", "custom_vjp_call"):
+        return "custom-gradient", "a function with a custom derivative"
+    return "out-of-reach", f"a {node.op} that is kept whole"
+
+
+def _holds_loop(graph: ir.Graph) -> bool:
+    return any(node.op in _LOOPS for node in ir.walk(graph))
 
 
 def _emit(graph: ir.Graph, offers: list[Offer]) -> ir.Graph:

@@ -140,6 +140,7 @@ def test_a_flax_lstm_needs_under_a_third_of_its_memory_at_a_prime_length():
     assert temporary_bytes(rewritten, *args) <= 0.3 * temporary_bytes(jax.jit(fun), *args)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_stacked_layers_share_a_budget_in_bytes_and_nest_to_meet_it():
     def loss(w, xs):
         def layer(xs):

@@ -106,6 +106,7 @@ def test_under_shard_map_one_shard_is_measured(check_vma, by_scan):
     assert temp_bytes(sharded(budget), *args) <= budget
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_donation_is_measured_where_the_caller_tells_of_it():
     def step(w, xs):
         return w - gradient(last)(w, xs)
@@ -198,6 +199,7 @@ def test_a_budget_around_cudnn_attention(attend):
 
 
 @pytest.mark.parametrize("options", [{}, {"donate_argnums": 0}], ids=["by itself", "by hand"])
+@pytest.mark.usefixtures("on_cpu")
 def test_a_step_is_measured_as_it_donates(options):
     tx = optax.adam(0.1)
 

@@ -91,6 +91,10 @@ class Rewritten:
         return any(text in decision.message for decision in self.decisions)
 
     @property
+    def codes(self):
+        return [decision.code for decision in self.decisions]
+
+    @property
     def applied(self):
         return any(decision.applied for decision in self.decisions)
 

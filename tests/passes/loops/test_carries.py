@@ -131,6 +131,7 @@ UPDATES = {
 @pytest.mark.parametrize("shape", [(), (5,)])
 @pytest.mark.parametrize("transform", [lambda f: f, jax.grad], ids=["forward", "gradient"])
 @pytest.mark.parametrize("update", UPDATES)
+@pytest.mark.usefixtures("on_cpu")
 def test_packing_adds_no_kernels(update, transform, shape):
     @transform
     def fun(rate, leaves, xs):

@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxopt_fuse as jf
 from jaxopt_fuse import _ir as ir
-from jaxopt_fuse._passes.loops.backends.unrolling import in_blocks
+from jaxopt_fuse._scan.blocks import scan_blocks
 from tests.helpers import assert_trees_equal, assert_trees_match
 from tests.passes.loops.checks import (
     BATCH,
@@ -59,12 +59,13 @@ def test_a_prime_length_is_unrolled_too(reverse):
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("block", [2, 3, 9])
 def test_blocks_visit_every_step_in_order(block, reverse):
-    def steps(carry, xs, length):
+    def steps(carry, xs, _, length):
         return lax.scan(lambda c, x: (3 * c + x[0], [c]), carry, xs, length, reverse)
 
     xs = [np.arange(STEPS, dtype=np.int32)]
-    actual = evaluate(lambda xs: in_blocks(steps, jnp.int32(1), xs, STEPS, block, reverse), xs)
-    assert_trees_equal(actual, evaluate(lambda xs: steps(jnp.int32(1), xs, STEPS), xs))
+    blocked = functools.partial(scan_blocks, length=STEPS, span=block, reverse=reverse)
+    actual = evaluate(lambda xs: blocked(steps, jnp.int32(1), xs), xs)
+    assert_trees_equal(actual, evaluate(lambda xs: steps(jnp.int32(1), xs, 0, STEPS), xs))
 
 
 def copies_of_the_step(scan):

@@ -39,6 +39,7 @@ def test_float32_terms_are_summed_in_float64(term):
     ],
     ids=["difference", "underflow", "overflow", "integers", "infinite factor", "tiny factor"],
 )
+@pytest.mark.usefixtures("on_cpu")
 def test_each_step_computes_its_whole_term(terms):
     assert_trees_match(*both(running_total(terms), *ARGS), atol=0)
 
@@ -49,6 +50,7 @@ def test_a_narrow_total_rounds_or_wraps_in_every_step(dtype):
     assert_trees_equal(*both(fun, *ARGS))
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_terms_that_cancel_from_one_step_to_the_next():
     ps = np.stack([PS, -QS], 1).reshape(-1, *PS.shape[1:])[: len(PS)]
     fun, args = running_total(lambda p, q, h, big: [p]), (*ARGS[:3], ps, QS)
@@ -101,6 +103,7 @@ def test_a_gradient_still_reaches_its_matmul(drive, dtype):
     assert result.matmuls == [1, 1]
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_gradient_that_goes_through_float16_and_back_underflows():
     fun = gradient(lambda v, p, q: p @ half(v, jnp.float16).astype(p.dtype))
     assert_trees_equal(*both(fun, W, W, 1e-10 * XS, XS))

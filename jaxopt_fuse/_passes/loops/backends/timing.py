@@ -10,6 +10,7 @@ from jaxopt_fuse._scan.loop import Loop
 from jaxopt_fuse._target import Target
 
 _ELEMENTWISE_KERNELS = 1.5  # in a step: one forward, two backward
+_FUSED_KERNELS = 0.5  # in one of several steps that XLA is free to fuse
 _KERNELS_PER_LOOP = 3
 _KERNELS_FOR_ODD_STEPS = 6
 _STEPS_OF_A_WHILE = 8  # a guess, for a loop whose length is not known
@@ -27,6 +28,11 @@ def step_seconds(loop: Loop, target: Target) -> float:
     return (
         len(loop.body.outputs) * target.kernel_seconds + moved + _graph_seconds(loop.body, target)
     )
+
+
+def step_kernels(loop: Loop) -> float:
+    """In one step as written, beyond what fuses with the steps next to it."""
+    return sum(kind(node) is not Kind.CHEAP for node in loop.body.nodes) + _FUSED_KERNELS
 
 
 def stage_seconds(plan: Plan, target: Target, batch: int = 1) -> float:

@@ -1,8 +1,8 @@
 """Leaves in a loop only its recurrence, and shrinks what it stores for its backward loop.
 
-`invariants` and `residuals` shrink what is stored. `terms`, `matmuls` and `gates` reshape the step,
-and `stages` divides it into small loops and the work between them, which runs for all steps at
-once.
+`steps` and `indexing` put a step into its plainest form. `invariants` and `residuals` shrink what
+is stored. `terms`, `matmuls` and `gates` reshape a network's step, and `stages` divides it into
+small loops and the work between them, which runs for all steps at once.
 """
 
 import dataclasses
@@ -12,14 +12,16 @@ from jaxopt_fuse._ir import nbytes
 from jaxopt_fuse._passes.loops.analyse.network import has_weights, why_not_thinned
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
 from jaxopt_fuse._passes.loops.thin import gates, matmuls, residuals, terms
+from jaxopt_fuse._passes.loops.thin.indexing import scan_indexed_arrays
 from jaxopt_fuse._passes.loops.thin.invariants import unstack
 from jaxopt_fuse._passes.loops.thin.stages import Plan, make_plan
+from jaxopt_fuse._passes.loops.thin.steps import simplify_step
 from jaxopt_fuse._passes.record import Context
 from jaxopt_fuse._scan.loop import Loop, find_loops
 from jaxopt_fuse._scan.pairing import find_pairs
 from jaxopt_fuse._scan.refusal import Refusal
 
-__all__ = ["Candidate", "candidates", "unstack"]
+__all__ = ["Candidate", "candidates", "scan_indexed_arrays", "simplify_step", "unstack"]
 
 
 class Candidate(NamedTuple):

@@ -7,18 +7,23 @@ stores those, and the backward step computes the rest inside the kernels it runs
 
 import collections
 import dataclasses
-from collections.abc import Collection, Container, Sequence
+import functools
+from collections.abc import Callable, Collection, Container, Sequence
 
 import jax
 from jax import lax
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir import is_float, nbytes
-from jaxopt_fuse._ir.mobility import Kind, kind
+from jaxopt_fuse._ir.mobility import Kind, first_outside, kind
+from jaxopt_fuse._ir.primitives import ARITHMETIC, REARRANGING
 from jaxopt_fuse._passes.loops.analyse.cut import cheapest_cut, storage_price
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
 from jaxopt_fuse._scan.loop import Loop
 from jaxopt_fuse._scan.pairing import Pair
+
+# An `exp` in a backward step gets a kernel to itself: a selective scan took half as long again.
+_FREE = ARITHMETIC | REARRANGING - {"gather"}
 
 
 def shrink_all(
@@ -29,12 +34,18 @@ def shrink_all(
     for pair in pairs:
         for scan in pair.backwards:
             forward, backward = current[pair.forward.node], current[scan.node]
-            if forward.node not in networks or backward.node not in networks:
+            if forward.length < 2 or forward.node.effects or backward.node.effects:
                 continue
             private = [y for y in pair.residuals if set(site.graph.users(y)) == {scan.node}]
-            if (lean := _shrink(forward, backward, private)) is None:
+            # A network's matmuls dwarf its functions, and thinning hoists what does not vary.
+            is_network = forward.node in networks and backward.node in networks
+            if not is_network:
+                steps = dict(zip(forward.ys, forward.step_ys, strict=True))
+                private = [y for y in private if steps[y] in forward.varying]
+            is_cheap = forward.is_cheap if is_network else functools.partial(_is_free, forward)
+            if (lean := _shrink(forward, backward, private, is_cheap)) is None:
                 continue
-            if site.target.launches_loops and not site.context.auto_sharded:
+            if is_network and site.target.launches_loops and not site.context.auto_sharded:
                 lean = _join_all(*lean)
             current[forward.node], current[backward.node] = lean
             site.context.applied(
@@ -46,8 +57,19 @@ def shrink_all(
     return list(current.values())
 
 
+def _is_free(loop: Loop, value: ir.Value) -> bool:
+    """Whether a backward step that is not thinned can compute `value` again at no cost in time."""
+    if not loop.is_cheap(value) or value.node is None:
+        return False
+    invariant = ir.ancestors(x for x in value.node.inputs if x not in loop.varying)
+    return first_outside([value.node, *invariant], _FREE) is None
+
+
 def _shrink(
-    forward: Loop, backward: Loop, residuals: Collection[ir.Value]
+    forward: Loop,
+    backward: Loop,
+    residuals: Collection[ir.Value],
+    is_cheap: Callable[[ir.Value], bool],
 ) -> tuple[Loop, Loop] | None:
     """The two loops with fewer bytes passed between them, or None if there is nothing to gain."""
     inside = dict(zip(forward.results, forward.body.outputs, strict=True))
@@ -61,9 +83,7 @@ def _shrink(
     def price(value: ir.Value) -> int:
         return 0 if value in free or value not in forward.varying else storage_price(value)
 
-    kept = [
-        value for value in cheapest_cut(wanted, forward.is_cheap, price) if value in forward.varying
-    ]
+    kept = [value for value in cheapest_cut(wanted, is_cheap, price) if value in forward.varying]
     saved = nbytes(residuals) - forward.length * nbytes(v for v in kept if v not in free)
     if saved <= 0:
         return None

@@ -8,7 +8,9 @@ from jaxopt_fuse._passes.loops.backends.offer import Offer
 from jaxopt_fuse._passes.loops.backends.packed.buckets import choose_buckets, run_packed
 from jaxopt_fuse._passes.loops.backends.packed.savings import saved_kernels
 from jaxopt_fuse._passes.loops.backends.timing import written_seconds
+from jaxopt_fuse._passes.loops.backends.unrolled import choose_unroll
 from jaxopt_fuse._passes.loops.thin import Candidate
+from jaxopt_fuse._scan.refusal import Refusal
 
 
 def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
@@ -19,7 +21,12 @@ def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
     if not buckets:
         return
     saved = loop.length * saved_kernels(loop, buckets) * site.target.kernel_seconds
-    seconds = written_seconds(loop, 1, site.target) - saved
+    try:
+        unroll = choose_unroll(loop, site)
+    except Refusal:
+        unroll = 1
+    seconds = written_seconds(loop, unroll, site.target) - saved
     note = f"packed {sum(map(len, buckets))} leaves of a scan's carry into {len(buckets)}"
-    function = functools.partial(run_packed, loop, buckets)
+    note += f", and unrolled it {unroll} times" if unroll > 1 else ""
+    function = functools.partial(run_packed, loop, buckets, unroll)
     yield Offer([loop], seconds, "packed-carry", [note], function, loop.operands)

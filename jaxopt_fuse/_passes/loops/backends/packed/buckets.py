@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jax import lax
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir import conform, is_float, nbytes, primitives
 from jaxopt_fuse._packing import flat
 from jaxopt_fuse._packing.layout import fill_buckets
 from jaxopt_fuse._passes.loops.backends.packed.savings import Bucket, saved_kernels
+from jaxopt_fuse._passes.loops.backends.unrolled import scan_unrolled
 from jaxopt_fuse._scan.loop import Loop, bits
 
 _FEWEST_LEAVES = 8
@@ -152,7 +152,7 @@ def _follow_elements(graph: ir.Graph, reads: dict[ir.Value, int]) -> None:
                 reads[result] = reads.get(result, 0) | reads.get(value, 0)
 
 
-def run_packed(loop: Loop, buckets: Sequence[Bucket], *operands: Any) -> list[Any]:
+def run_packed(loop: Loop, buckets: Sequence[Bucket], unroll: int, *operands: Any) -> list[Any]:
     """The results of `loop` on `operands`, from a scan that carries `buckets`."""
     scan = loop.as_scan()
     consts, init, xs = scan.split_inputs(operands)
@@ -174,5 +174,5 @@ def run_packed(loop: Loop, buckets: Sequence[Bucket], *operands: Any) -> list[An
         carry, ys = scan.split_outputs(ir.emit(scan.body, *consts, *unpack(state), *x))
         return pack(carry), ys
 
-    state, ys = lax.scan(step, pack(init), xs, scan.length, scan.reverse, scan.unroll)
+    state, ys = scan_unrolled(step, pack(init), xs, scan, scan.length, unroll)
     return [conform(a, value) for a, value in zip([*unpack(state), *ys], loop.results, strict=True)]

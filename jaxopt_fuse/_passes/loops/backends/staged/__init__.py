@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Iterator, Sequence
 
+from jaxopt_fuse._passes.loops.analyse.casts import narrows_weights
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
-from jaxopt_fuse._passes.loops.backends.casts import narrows_weights, with_derivative_of
 from jaxopt_fuse._passes.loops.backends.offer import Offer
 from jaxopt_fuse._passes.loops.backends.staged.execute import execute
 from jaxopt_fuse._passes.loops.backends.staged.lifetimes import with_short_lifetimes
@@ -12,6 +12,7 @@ from jaxopt_fuse._passes.loops.backends.staged.notes import describe
 from jaxopt_fuse._passes.loops.backends.staged.schedule import schedule_loop
 from jaxopt_fuse._passes.loops.backends.timing import stage_seconds
 from jaxopt_fuse._passes.loops.thin import Candidate
+from jaxopt_fuse._scan.derivatives import with_derivative_of
 
 
 def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
@@ -25,7 +26,7 @@ def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
     if site.target.launches_loops and loop.is_on_one_device:
         function = functools.partial(with_short_lifetimes, function, [loop], loop.operands)
     if not loop.is_differentiated and narrows_weights(loop):
-        function = functools.partial(with_derivative_of, loop, function)
+        function = with_derivative_of(loop.as_scan().emit, function)
     seconds = loop.length * max(len(plan.stages), 1) * stage_seconds(plan, site.target)
     note = describe(loop, plan, schedule)
     yield Offer([loop], seconds, "thinned", [note], function, loop.operands, claims)

@@ -14,10 +14,12 @@ from jaxopt_fuse._ir import conform
 from jaxopt_fuse._passes.loops.backends.staged.barriers import call_by_index
 from jaxopt_fuse._passes.loops.backends.staged.recurrence import Recurrence, is_join_of, take_step
 from jaxopt_fuse._passes.loops.backends.staged.rows import with_cut_rows_copied
-from jaxopt_fuse._passes.loops.backends.unrolling import in_blocks, unrolled
+from jaxopt_fuse._passes.loops.backends.unrolled import scan_unrolled
 from jaxopt_fuse._passes.loops.thin.stages import Plan, Stage
 from jaxopt_fuse._passes.loops.thin.totals import add_up, over_time, widen
 from jaxopt_fuse._scan import counters
+from jaxopt_fuse._scan.blocks import scan_blocks
+from jaxopt_fuse._target import MOST_STACKED
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Schedule:
       indexed: Whether steps look their xs up by number. That would make the loop's own gradient
         slow, so it is for loops that are part of a gradient already.
       copies_rows: Whether a step copies out each row of its xs that it goes on to cut up.
+      unit_axes: How many axes of length one to give its stacks. XLA makes all empty stacks of one
+        shape at once, so a backward loop's would be held throughout the forward pass.
     """
 
     block: int
@@ -36,6 +40,7 @@ class Schedule:
     fenced: bool
     indexed: bool
     copies_rows: bool = False
+    unit_axes: int = 0
 
 
 def execute(plan: Plan, schedule: Schedule, *operands: Any) -> list[Any]:
@@ -44,13 +49,15 @@ def execute(plan: Plan, schedule: Schedule, *operands: Any) -> list[Any]:
     consts, carry, xs = loop.as_scan().split_inputs(operands)
     fixed, carry = prepare(plan, consts, carry)
 
-    def steps(carry: list[Any], xs: list[Any], length: int) -> tuple[list[Any], list[Any]]:
+    def steps(carry: list[Any], xs: list[Any], _: Any, length: int) -> tuple[Any, Any]:
         block = Block(plan, fixed, carry, xs, length)
         block.run_stages(schedule)
         totals, ys = block.results()
         return add_up(plan.sums, loop, block.carry, totals, block.fixed), ys
 
-    carry, ys = in_blocks(steps, carry, xs, loop.length, schedule.block, loop.scan.reverse)
+    carry, ys = scan_blocks(
+        steps, carry, xs, length=loop.length, span=schedule.block, reverse=loop.scan.reverse
+    )
     return [conform(a, value) for a, value in zip([*carry, *ys], loop.results, strict=True)]
 
 
@@ -64,16 +71,19 @@ def run_steps(
     step: Any, init: Any, xs: Any, length: int, scan: ir.Scan, schedule: Schedule
 ) -> tuple[Any, Any]:
     """Scan `step` over one block of what was `scan`."""
-    unroll, reverse = schedule.unroll, scan.reverse
+    unroll = schedule.unroll
     if schedule.indexed:
         # Constants take no kernel to cut up, but only in a single iteration are they known.
         numbers = (
             np.arange(length, dtype=np.int32) if length == unroll else lax.iota("int32", length)
         )
         step, xs = functools.partial(call_by_index, step, xs), [numbers]
-    if scan.unroll != 1 or unroll == 1:
-        return lax.scan(step, init, xs, length, reverse, unroll)
-    return in_blocks(functools.partial(unrolled, step, reverse), init, xs, length, unroll, reverse)
+    return scan_unrolled(step, init, xs, scan, length, unroll, MOST_STACKED)
+
+
+def _with_unit_axes(step: Any, axes: Sequence[int], carry: Any, x: Any) -> tuple[Any, list[Any]]:
+    carry, ys = step(carry, x)
+    return carry, [lax.expand_dims(y, axes) if axes else y for y in ys]
 
 
 class Block:
@@ -106,8 +116,10 @@ class Block:
             if schedule.copies_rows:
                 step = functools.partial(with_cut_rows_copied, step, recurrence)
             init, xs = self.operands(recurrence)
-            results = run_steps(step, init, xs, self.length, self.loop.scan, schedule)
-            self.record(recurrence, *results)
+            axes = range(schedule.unit_axes)
+            step = functools.partial(_with_unit_axes, step, axes)
+            finals, ys = run_steps(step, init, xs, self.length, self.loop.scan, schedule)
+            self.record(recurrence, finals, [lax.squeeze(y, [1 + i for i in axes]) for y in ys])
 
     def operands(self, recurrence: Recurrence) -> tuple[list[Any], list[Any]]:
         """The first carry and the xs of a stage, once those before it have been recorded."""

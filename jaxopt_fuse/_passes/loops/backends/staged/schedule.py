@@ -9,7 +9,7 @@ from jaxopt_fuse._passes.loops.analyse.surroundings import Site, Surroundings
 from jaxopt_fuse._passes.loops.backends import timing
 from jaxopt_fuse._passes.loops.backends.staged.execute import Schedule
 from jaxopt_fuse._passes.loops.backends.staged.memory import early_bytes, peak_bytes, scratch_bytes
-from jaxopt_fuse._passes.loops.backends.unrolling import best_unroll
+from jaxopt_fuse._passes.loops.backends.unrolled import best_unroll
 from jaxopt_fuse._passes.loops.thin.stages import Plan
 from jaxopt_fuse._scan.blocks import block_size
 from jaxopt_fuse._scan.loop import Loop
@@ -20,6 +20,7 @@ Claims = list[tuple[Room, Claim]]
 SMALLEST_BLOCK = 2
 _NEGLIGIBLE_SCRATCH = 1 << 20  # bytes on a GPU, which are not worth giving up the rewrite for
 
+_MOST_UNIT_AXES = 3
 _MOST_UNROLLED = 8  # each copy of the step is compiled
 _MOST_UNROLLED_BY_INDEX = 16  # the copies share their kernels
 
@@ -35,7 +36,11 @@ def schedule_loop(plan: Plan, site: Site) -> tuple[Schedule, Claims]:
         unroll = block_size(block, min(unroll, block))
     fenced = target.launches_loops and unroll != 1
     copies_rows = not target.keeps_barriers and loop.is_on_one_device
-    return Schedule(block, unroll, fenced, fenced and suits_indexing(loop), copies_rows), claims
+    is_whole = target.launches_loops and loop.is_backward and unroll < block == loop.length
+    earlier = [node for node in site.graph.nodes if node.op == "scan" and node.is_backward]
+    unit_axes = 1 + earlier.index(loop.node) % _MOST_UNIT_AXES if is_whole else 0
+    indexed = fenced and suits_indexing(loop)
+    return Schedule(block, unroll, fenced, indexed, copies_rows, unit_axes), claims
 
 
 def _largest_block(plan: Plan, site: Site, unroll: int) -> tuple[int, Claims]:
@@ -48,7 +53,7 @@ def _largest_block(plan: Plan, site: Site, unroll: int) -> tuple[int, Claims]:
     block = loop.length
     stacked = block * (peak_bytes(plan, xs, target) - nbytes([*xs, *loop.step_ys]))
     most = min((spare - around.negligible) // max(per_step, 1), loop.length // 2)
-    # A GPU may make a stack early too. Where weight gradients are summed, it has room for that.
+    # A GPU may make a stack early too, unless it is of a shape of its own, as those of sums are.
     early = early_bytes(plan, block) if is_eager or not plan.sums.terms else 0
     claim = Claim(lasting=max(stacked, early)) if is_eager else Claim(passing=stacked)
     claims = _claims(loop, around, claim, early)
@@ -59,15 +64,17 @@ def _largest_block(plan: Plan, site: Site, unroll: int) -> tuple[int, Claims]:
             raise _no_room()
         block, claims = block_size(loop.length, most, multiple_of=unroll), []
         stacked = block * per_step
-    if not target.splits_sums or not loop.freed:
+    if not target.splits_sums or not (loop.freed or plan.sums.terms):
         return block, claims
     # With no room for scratch memory, a block is one iteration: a loop in it would copy its xs.
     short = [unroll, *(size for size in range(unroll, 0, -1) if loop.length % size == 0)]
+    if not loop.freed:  # it is in blocks already, or small
+        short.insert(0, block_size(loop.length, max(block // 2, 1), multiple_of=unroll))
     sizes = {block: stacked} | {n: n * per_step for n in short if SMALLEST_BLOCK <= n < block}
     added = {n: sizes[n] + scratch_bytes(plan, n, target) - around.freed for n in sizes}
     # The largest that fits, or else the leanest.
     block = min(added, key=lambda n: max(added[n], around.headroom))
-    if added[block] > max(around.headroom, _NEGLIGIBLE_SCRATCH):
+    if loop.freed and added[block] > max(around.headroom, _NEGLIGIBLE_SCRATCH):
         raise _no_room()
     return block, claims
 

@@ -1,7 +1,8 @@
 """Estimates the scratch memory of the matmuls that leave a loop, on a GPU.
 
 XLA cuts up the sum of a matmul that is too small to fill the device, and keeps a float32 result for
-each piece. That is some MiB at most, which counts only in a small program.
+each piece. With a library's workspace that is tens of MiB at most, which counts only in a small
+program.
 """
 
 import collections
@@ -10,7 +11,13 @@ import math
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir.primitives import ADDITIONS
 from jaxopt_fuse._passes.loops.thin.stages import Plan
-from jaxopt_fuse._target import MATMUL_TILE, SHORTEST_SPLIT_MATMUL, Target
+from jaxopt_fuse._target import (
+    LIBRARY_WORKSPACE,
+    LONGEST_UNSPLIT_SUM,
+    MATMUL_TILE,
+    SHORTEST_SPLIT_MATMUL,
+    Target,
+)
 
 
 def partial_bytes(plan: Plan, steps: int, target: Target) -> int:
@@ -26,6 +33,7 @@ def partial_bytes(plan: Plan, steps: int, target: Target) -> int:
     totalled = set(plan.sums.nodes)
     sharers = collections.Counter(v for node in matmuls if node in totalled for v in node.inputs)
     held: collections.Counter[ir.Value] = collections.Counter()
+    workspace = 0
     for node in matmuls:
         batch, rows, columns, summed = _sizes(node)
         if node in totalled:  # XLA joins those that share an operand
@@ -37,10 +45,11 @@ def partial_bytes(plan: Plan, steps: int, target: Target) -> int:
         else:
             rows, columns = (rows * steps, columns) if side else (rows, columns * steps)
         # One kernel adds up the pieces of all the products in a sum.
-        held[_whole_sum(node.outputs[0], loop.body)] += _pieces_bytes(
-            batch, rows, columns, summed, target
-        )
-    return max(held.values(), default=0)
+        pieces = _pieces_bytes(batch, rows, columns, summed, target)
+        held[_whole_sum(node.outputs[0], loop.body)] += pieces
+        if pieces and summed > LONGEST_UNSPLIT_SUM and node.inputs[0].dtype.itemsize >= 4:
+            workspace = LIBRARY_WORKSPACE
+    return workspace + max(held.values(), default=0)
 
 
 def _sizes(node: ir.Node) -> tuple[int, int, int, int]:

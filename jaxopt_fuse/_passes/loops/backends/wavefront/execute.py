@@ -19,6 +19,7 @@ from jaxopt_fuse._passes.loops.backends.staged.execute import Block, Schedule, p
 from jaxopt_fuse._passes.loops.backends.staged.recurrence import take_step
 from jaxopt_fuse._passes.loops.backends.wavefront.members import Member, Wavefront
 from jaxopt_fuse._passes.loops.thin.totals import add_up, no_totals
+from jaxopt_fuse._scan.blocks import write_block
 
 
 class _State(NamedTuple):
@@ -206,10 +207,7 @@ def _stack(rows: Sequence[Sequence[Any]], axis: int = 0) -> list[Any]:
 
 
 def _write(buffers: Sequence[Any], blocks: Sequence[Any], start: Any) -> list[Any]:
-    return [
-        lax.dynamic_update_slice_in_dim(buffer, block, start, 0, allow_negative_indices=False)
-        for buffer, block in zip(buffers, blocks, strict=True)
-    ]
+    return [write_block(x, block, start) for x, block in zip(buffers, blocks, strict=True)]
 
 
 def _pieces(array: Any, y: ir.Value, step: ir.Graph) -> Sequence[Any]:

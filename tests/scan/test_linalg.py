@@ -13,6 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._scan.linalg import expand_linalg
 from tests.helpers import assert_trees_equal, assert_trees_match, count_ops
 
 LIBRARY = {"cholesky", "custom_linear_solve", "lu", "lu_pivots_to_permutation", "triangular_solve"}
@@ -39,7 +40,7 @@ def expanded(fun, *args, without=LIBRARY):
     """`fun` after the expansion, which must have removed every operation in `without`."""
     jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
     original = ir.read(jaxpr)
-    graph = ir.expand_linalg(original, 8)
+    graph = expand_linalg(original, 8)
     ir.verify(graph)
     assert graph is not original
     assert not ops(graph) & without
@@ -177,7 +178,7 @@ def test_a_gather_or_sort_beside_a_solve_need_not_be_a_permutation():
 
     args = definite(4), np.array([7, -1, 2, -1], np.int32)
     check(fun, *args, without=LIBRARY | {"sort"})
-    assert count_ops(ir.expand_linalg(ir.trace(fun, *args), 8), "gather") == 1
+    assert count_ops(expand_linalg(ir.trace(fun, *args), 8), "gather") == 1
 
 
 @pytest.mark.parametrize("name", ["solve", "cho_solve", "slogdet"])
@@ -221,7 +222,7 @@ def test_it_is_as_accurate_as_lapack_on_ill_conditioned_matrices(name):
 
 def is_left_alone(fun, *args):
     graph = ir.trace(fun, *args)
-    return ir.expand_linalg(graph, 4) is graph
+    return expand_linalg(graph, 4) is graph
 
 
 @pytest.mark.parametrize("fun", [lax.linalg.lu, cholesky, jnp.linalg.inv, jnp.linalg.slogdet])

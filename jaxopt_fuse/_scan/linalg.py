@@ -13,14 +13,14 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 
-from jaxopt_fuse._ir import small_matrices
 from jaxopt_fuse._ir.analysis import is_partitioned, may_be_partitioned
 from jaxopt_fuse._ir.bodies import bodies, body, rewrite_bodies
 from jaxopt_fuse._ir.editor import Editor
 from jaxopt_fuse._ir.emit import bind, emit
 from jaxopt_fuse._ir.graph import Graph, Node, Value
+from jaxopt_fuse._scan import small_matrices
+from jaxopt_fuse._scan.derivatives import with_derivative_of
 
 _Function = Callable[..., Any]
 
@@ -53,7 +53,7 @@ def _expand(graph: Graph, largest: int, differentiable: bool) -> Graph:
             continue
         function = _algorithm(node, largest) or _opened(node, largest)
         if function is not None and differentiable and node.op != "lu_pivots_to_permutation":
-            function = _with_derivative_of(node, function)
+            function = with_derivative_of(functools.partial(bind, node), function)
         if function is None and solves:
             function = _reordering(node, largest)
         if function is not None:
@@ -92,25 +92,6 @@ def _opened(node: Node, largest: int) -> _Function | None:
     if expanded is called:
         return None
     return lambda *operands: emit(expanded, *(operands[i] for i in used))
-
-
-def _with_derivative_of(node: Node, function: _Function) -> _Function:
-    """`function`, except that differentiating it differentiates `node`."""
-
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
-
-        def original(changed: dict[int, Any]) -> list[Any]:
-            return list(bind(node, *(changed.get(i, x) for i, x in enumerate(primals))))
-
-        return jax.jvp(original, ({i: primals[i] for i in moving},), (moving,))
-
-    @jax.custom_jvp
-    def expanded(*operands: Any) -> list[Any]:
-        return jax.tree.leaves(function(*operands))
-
-    expanded.defjvp(rule, symbolic_zeros=True)
-    return expanded
 
 
 def _reordering(node: Node, largest: int) -> _Function | None:

@@ -1,0 +1,23 @@
+"""Keeps a rewrite out of any derivative that is taken around the rewritten program."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+
+def with_derivative_of(original: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    """`function`, with its result as a list. Differentiating it differentiates `original`."""
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+        def as_written(moved: dict[int, Any]) -> list[Any]:
+            return list(original(*(moved.get(i, x) for i, x in enumerate(primals))))
+
+        return jax.jvp(as_written, ({i: primals[i] for i in moving},), (moving,))
+
+    wrapped = jax.custom_jvp(lambda *arrays: jax.tree.leaves(function(*arrays)))
+    wrapped.defjvp(rule, symbolic_zeros=True)
+    return wrapped
