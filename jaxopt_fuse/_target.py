@@ -44,6 +44,7 @@ class Target:
       cached_rows: Beyond this many rows, a step of a width up to a quarter of their square runs
         faster by itself, in cache, than with its matmuls taken for all steps at once.
       largest_expanded_matrix: Up to this side, elementwise operations beat a library's solver.
+      least_recomputed: Fewer bytes of a step's residuals are stored faster than computed again.
     """
 
     platform: str
@@ -64,6 +65,7 @@ class Target:
     tiny_outer_loop: LoopSize = tiny_loop
     cached_rows: float = math.inf
     largest_expanded_matrix: int = 0
+    least_recomputed: int = 0
 
     @property
     def launch_bytes(self) -> int:
@@ -82,6 +84,7 @@ CPU = Target(
     keeps_barriers=False,
     has_mixed_matmul=False,
     cached_rows=16,
+    least_recomputed=256,
 )
 # Measured on an H100. XLA fuses the matmuls of a single row with their neighbours, which leaves few
 # kernels to save: 8 steps of one row are level until the weights are large, and 16 gain a quarter.

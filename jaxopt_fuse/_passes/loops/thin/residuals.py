@@ -16,14 +16,15 @@ from jax import lax
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir import is_float, nbytes
 from jaxopt_fuse._ir.mobility import Kind, first_outside, kind
-from jaxopt_fuse._ir.primitives import ARITHMETIC, REARRANGING
+from jaxopt_fuse._ir.primitives import ARITHMETIC, VIEWS
 from jaxopt_fuse._passes.loops.analyse.cut import cheapest_cut, storage_price
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
 from jaxopt_fuse._scan.loop import Loop
 from jaxopt_fuse._scan.pairing import Pair
 
-# An `exp` in a backward step gets a kernel to itself: a selective scan took half as long again.
-_FREE = ARITHMETIC | REARRANGING - {"gather"}
+# An `exp` or a `concatenate` in a backward step costs more than reading its result: a selective
+# scan took half as long again with the one, and a stencil a twentieth longer with the other.
+_FREE = ARITHMETIC | VIEWS | {"broadcast_in_dim", "dynamic_slice", "iota", "slice", "split"}
 
 
 def shrink_all(
@@ -44,6 +45,8 @@ def shrink_all(
                 private = [y for y in private if steps[y] in forward.varying]
             is_cheap = forward.is_cheap if is_network else functools.partial(_is_free, forward)
             if (lean := _shrink(forward, backward, private, is_cheap)) is None:
+                continue
+            if not is_network and lean[0].freed < forward.length * site.target.least_recomputed:
                 continue
             if is_network and site.target.launches_loops and not site.context.auto_sharded:
                 lean = _join_all(*lean)

@@ -1,7 +1,7 @@
 """Takes the totals over all steps that `analyse.sums` has found, in at least float32."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -79,10 +79,14 @@ def contract_stacks(node: ir.Node, dtype: Any, left: Any, right: Any) -> Any:
 
 def _total_dot(node: ir.Node, dtype: Any, left: Any, right: Any) -> Any:
     dot = functools.partial(contract_stacks, node, dtype)
-    if dtype == left.dtype == right.dtype:
-        return dot(left, right)
-    # XLA's CPU backend has no kernel for some layouts of narrow operands with a wide result.
-    return lax.platform_dependent(left, right, cpu=lambda *x: dot(*map(widen, x)), default=dot)
+    return (
+        dot(left, right) if dtype == left.dtype == right.dtype else widened_on_cpu(dot, left, right)
+    )
+
+
+def widened_on_cpu(dot: Callable[..., Any], *operands: Any) -> Any:
+    """XLA's CPU back end has no kernel for some layouts of narrow operands with a wide result."""
+    return lax.platform_dependent(*operands, cpu=lambda *x: dot(*map(widen, x)), default=dot)
 
 
 def _total_convolution(node: ir.Node, dtype: Any, left: Any, right: Any) -> Any:

@@ -9,6 +9,7 @@ from jaxopt_fuse._passes.loops.backends.offer import Offer
 from jaxopt_fuse._passes.loops.backends.staged.execute import execute
 from jaxopt_fuse._passes.loops.backends.staged.lifetimes import with_short_lifetimes
 from jaxopt_fuse._passes.loops.backends.staged.notes import describe
+from jaxopt_fuse._passes.loops.backends.staged.portable import portable
 from jaxopt_fuse._passes.loops.backends.staged.schedule import schedule_loop
 from jaxopt_fuse._passes.loops.backends.timing import stage_seconds
 from jaxopt_fuse._passes.loops.thin import Candidate
@@ -22,7 +23,7 @@ def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
     if plan is None:
         return
     schedule, claims = schedule_loop(plan, site)
-    function = functools.partial(execute, plan, schedule)
+    function = portable(functools.partial(execute, plan, schedule), [plan])
     if site.target.launches_loops and loop.is_on_one_device:
         function = functools.partial(with_short_lifetimes, function, [loop], loop.operands)
     if not loop.is_differentiated and narrows_weights(loop):

@@ -8,6 +8,7 @@ from jaxopt_fuse._passes.loops.backends.offer import Offer
 from jaxopt_fuse._passes.loops.backends.staged.execute import Schedule
 from jaxopt_fuse._passes.loops.backends.staged.lifetimes import with_short_lifetimes
 from jaxopt_fuse._passes.loops.backends.staged.notes import what_moved
+from jaxopt_fuse._passes.loops.backends.staged.portable import portable
 from jaxopt_fuse._passes.loops.backends.wavefront.execute import run_wavefront
 from jaxopt_fuse._passes.loops.backends.wavefront.members import Member, growing_wavefronts
 from jaxopt_fuse._passes.loops.backends.wavefront.schedule import schedule_wavefront
@@ -29,7 +30,7 @@ def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
             continue
         (schedule, seconds), members = found, wavefront.members
         covered, operands = loops[: len(members)], wavefront.operands
-        run = functools.partial(run_wavefront, wavefront, schedule)
+        run = portable(functools.partial(run_wavefront, wavefront, schedule), plans[: len(members)])
         function = functools.partial(with_short_lifetimes, run, covered, operands)
         pairs = zip(covered, members, strict=True)
         notes = [_describe(loop, member, len(members), schedule) for loop, member in pairs]
