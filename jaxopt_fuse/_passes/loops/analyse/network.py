@@ -22,11 +22,11 @@ def has_weights(loop: Loop) -> bool:
 def why_not_thinned(loop: Loop, site: Site) -> Refusal | None:
     """Why a loop that `has_weights` keeps its matmuls, if it does."""
     body = loop.body
+    if not loop.node.effects and any(node.op in ("scan", "while") for node in ir.walk(body)):
+        return Refusal("holds-a-loop", "it holds another loop, which is considered on its own")
     if (pinned := first_outside(loop.scan.body.nodes, MOVABLE)) is not None:
         code = "has-effects" if loop.node.effects else "unknown-operation"
         return Refusal(code, f"its body calls {pinned.op}, which is not known to be safe to move")
-    if any(node.op in ("scan", "while") for node in ir.walk(body)):
-        return Refusal("holds-a-loop", "it holds another loop, which is considered on its own")
     readers = {user for y in loop.ys for user in site.graph.users(y) if user.op == "scan"}
     if any(map(_rematerialises, [loop.node, *readers])):
         reason = "its body is under jax.checkpoint, which asks for memory to be saved"

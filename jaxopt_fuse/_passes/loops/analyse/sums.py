@@ -125,8 +125,10 @@ def _can_pass(loop: Loop, node: ir.Node) -> bool:
         return result.dtype == wide(node.inputs[0].dtype)  # a total is no wider than that
     if node.op not in (_CAST, *ADDITIONS, "sub") and not scales_of(loop, node):
         return False
-    sources = frontier(node.inputs, lambda v: v.op in CONTRACTIONS or v in loop.cycles)
-    products = [v.node for v in sources if v.node and v.op in CONTRACTIONS]
+    # A cast is also passed on the way to a sum over the batch, as in the gradient of a bias.
+    ends = CONTRACTIONS | {"reduce_sum"} if node.op == _CAST else CONTRACTIONS
+    sources = frontier(node.inputs, lambda v: v.op in ends or v in loop.cycles)
+    products = [v.node for v in sources if v.node and v.op in ends]
     factors = [v for product in products if not loop.is_recurrent(product) for v in product.inputs]
     if node.op == _CAST and result.dtype == jnp.float16 and _is_cast_again(result, loop.body):
         return any(value.dtype == jnp.float16 for value in factors)  # or it is there to clip

@@ -36,9 +36,14 @@ def schedule_loop(plan: Plan, site: Site) -> tuple[Schedule, Claims]:
         unroll = block_size(block, min(unroll, block))
     fenced = target.launches_loops and unroll != 1
     copies_rows = not target.keeps_barriers and loop.is_on_one_device
-    is_whole = target.launches_loops and loop.is_backward and unroll < block == loop.length
-    earlier = [node for node in site.graph.nodes if node.op == "scan" and node.is_backward]
-    unit_axes = 1 + earlier.index(loop.node) % _MOST_UNIT_AXES if is_whole else 0
+    unit_axes = 0
+    if target.launches_loops and loop.is_backward and unroll < block == loop.length:
+        early = [(site.around.forward, Claim(early_bytes(plan, block)))]
+        if plan.sums.terms and _fit(early):
+            claims += early
+        elif plan.sums.terms:
+            scans = [node for node in site.graph.nodes if node.op == "scan" and node.is_backward]
+            unit_axes = 1 + scans.index(loop.node) % _MOST_UNIT_AXES
     indexed = fenced and suits_indexing(loop)
     return Schedule(block, unroll, fenced, indexed, copies_rows, unit_axes), claims
 
@@ -53,7 +58,7 @@ def _largest_block(plan: Plan, site: Site, unroll: int) -> tuple[int, Claims]:
     block = loop.length
     stacked = block * (peak_bytes(plan, xs, target) - nbytes([*xs, *loop.step_ys]))
     most = min((spare - around.negligible) // max(per_step, 1), loop.length // 2)
-    # A GPU may make a stack early too, unless it is of a shape of its own, as those of sums are.
+    # A GPU may make a stack early too, unless it has a shape of its own: see `unit_axes`.
     early = early_bytes(plan, block) if is_eager or not plan.sums.terms else 0
     claim = Claim(lasting=max(stacked, early)) if is_eager else Claim(passing=stacked)
     claims = _claims(loop, around, claim, early)
@@ -64,12 +69,12 @@ def _largest_block(plan: Plan, site: Site, unroll: int) -> tuple[int, Claims]:
             raise _no_room()
         block, claims = block_size(loop.length, most, multiple_of=unroll), []
         stacked = block * per_step
-    if not target.splits_sums or not (loop.freed or plan.sums.terms):
+    if not target.splits_sums or not (loop.freed or (plan.sums.terms and not around.nested)):
         return block, claims
     # With no room for scratch memory, a block is one iteration: a loop in it would copy its xs.
     short = [unroll, *(size for size in range(unroll, 0, -1) if loop.length % size == 0)]
-    if not loop.freed:  # it is in blocks already, or small
-        short.insert(0, block_size(loop.length, max(block // 2, 1), multiple_of=unroll))
+    if not loop.freed:  # then its blocks are small already
+        short = [block_size(loop.length, max(block // 2, unroll), multiple_of=unroll)]
     sizes = {block: stacked} | {n: n * per_step for n in short if SMALLEST_BLOCK <= n < block}
     added = {n: sizes[n] + scratch_bytes(plan, n, target) - around.freed for n in sizes}
     # The largest that fits, or else the leanest.
