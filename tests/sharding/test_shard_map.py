@@ -78,7 +78,7 @@ def rewritten(body, *arrays):
         return jax.jit(lambda: (fun(*arrays), jax.grad(total)(arrays[0])))()
 
     assert_trees_match(with_gradient(fast), with_gradient(mapped))
-    return count_sums(graph), [decision.message for decision in decisions if decision.applied]
+    return count_sums(graph), [decision.code for decision in decisions if decision.applied]
 
 
 def test_sums_that_need_each_other_stay_apart():
@@ -86,7 +86,7 @@ def test_sums_that_need_each_other_stay_apart():
         first, second = lax.psum((a, b), "x")
         return lax.psum((a * first, b + second), "x")
 
-    assert rewritten(body, normal(0, 8), normal(1, 4, 3)) == (2, ["merged 2 psums into one"] * 2)
+    assert rewritten(body, normal(0, 8), normal(1, 4, 3)) == (2, ["merged-psums"] * 2)
 
 
 def test_dtypes_and_other_collectives_stay_apart():
@@ -102,4 +102,4 @@ def test_large_arrays_are_not_copied():
     shapes = [jax.ShapeDtypeStruct((n,), np.float32) for n in (4, 8, 2**23)]
     _, graph, decisions = run_passes(mapped, *shapes, passes=("buckets",))
     assert count_sums(graph) == 2
-    assert [decision.applied for decision in decisions] == [False, True]
+    assert [decision.code for decision in decisions] == ["large-psum", "merged-psums"]

@@ -41,7 +41,7 @@ def test_all_layers_share_the_second_stage(rows, longest):
     fun, *args = problem(rows)
     fused, graph, decisions = rewrite(fun, *args)
     assert_trees_match(evaluate(fused, *args), evaluate(fun, *args), atol=2e-6)
-    assert [d.message for d in decisions] == ["spread 9 sums over the batch across the GPU"]
+    assert [decision.code for decision in decisions] == ["split-sums"]
     assert longest_sum(graph) == longest
 
 

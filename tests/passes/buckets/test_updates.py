@@ -127,7 +127,7 @@ def test_unrelated_updates_are_declined():
         return {"a": jnp.sin(state["a"]), "b": jnp.exp(state["b"])}
 
     _, decisions = check(step, {"a": np.ones(2, "f"), "b": np.ones(3, "f")})
-    assert [decision.applied for decision in decisions] == [False]
+    assert [(d.applied, d.code) for d in decisions] == [(False, "leaves-differ")]
 
 
 def test_a_transposed_leaf_is_not_taken_for_the_leaf():

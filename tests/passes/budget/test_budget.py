@@ -37,6 +37,11 @@ def check(fun, *args, loops=1, budget="sqrt"):
     return decisions
 
 
+def depth(graph):
+    """How deeply the scans of `graph` are nested."""
+    return max((1 + depth(Scan.of(n).body) for n in graph.nodes if n.op == "scan"), default=0)
+
+
 def gradient(cell=tanh_cell, **options):
     def loss(w, init, xs):
         return total(lax.scan(cell(w), init, xs, **options))
@@ -58,7 +63,7 @@ def flax_gradient(model, *shape, **options):
 @pytest.mark.parametrize(("steps", "options"), [(100, {}), (101, {"reverse": True, "unroll": 2})])
 def test_any_length_in_either_direction(strict, steps, options):
     (decision,) = check(gradient(**options), W, H0, normal(2, steps, 16, 8))
-    assert f"{steps} steps into blocks of" in decision.message
+    assert decision.code == "cut-into-blocks"
     assert "test_budget.py" in decision.source
 
 
@@ -155,8 +160,9 @@ def test_stacked_layers_share_a_budget_in_bytes_and_nest_to_meet_it():
     least = least_in(error)
     with pytest.raises(ValueError, match=f"is {least} bytes"):
         jf.jit(fun, memory_budget=least - 1)(*args)
-    rewritten, _, decisions = budgeted(fun, *args, budget=least, passes=("loops",))
-    assert all(", then " in decision.message for decision in decisions)
+    rewritten, graph, decisions = budgeted(fun, *args, budget=least, passes=("loops",))
+    assert [decision.code for decision in decisions] == ["cut-into-blocks"] * 2
+    assert sum(depth(Scan.of(node).body) >= 2 for node in graph.nodes if node.op == "scan") >= 2
     assert temporary_bytes(rewritten, *args) <= least
     assert_close(rewritten(*args), jax.jit(fun)(*args))
 
@@ -177,19 +183,19 @@ def calling_back(w):
 
 
 @pytest.mark.parametrize(
-    ("fun", "steps", "budget", "reason"),
+    ("fun", "steps", "budget", "code"),
     [
-        (gradient(printing), 64, "sqrt", "side effects"),
-        (gradient(calling_back), 64, "sqrt", "calls pure_callback"),
-        (gradient(), 64, 2**30, "fit the budget"),
-        (gradient(), 2, "sqrt", "no less room"),
-        (lambda w, h, xs: lax.scan(tanh_cell(w), h, xs), 64, 1, "found no scan"),
+        (gradient(printing), 64, "sqrt", "has-effects"),
+        (gradient(calling_back), 64, "sqrt", "unknown-operation"),
+        (gradient(), 64, 2**30, "fits-budget"),
+        (gradient(), 2, "sqrt", "saves-nothing"),
+        (lambda w, h, xs: lax.scan(tanh_cell(w), h, xs), 64, 1, "no-residuals"),
     ],
 )
-def test_it_declines_and_says_why(fun, steps, budget, reason):
+def test_it_declines_and_says_why(fun, steps, budget, code):
     _, graph, (decision,) = budgeted(fun, W, H0, normal(2, steps, 16, 8), budget=budget)
     assert not decision.applied
-    assert reason in decision.message
+    assert decision.code == code
     assert {Scan.of(node).length for node in walk(graph) if node.op == "scan"} == {steps}
 
 

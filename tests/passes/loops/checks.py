@@ -87,8 +87,11 @@ class Rewritten:
         names = ("dot_general", "conv_general_dilated")
         return [sum(node.op in names for node in ir.walk(scan.body)) for scan in self.loops]
 
-    def said(self, text):
-        return any(text in decision.message for decision in self.decisions)
+    @property
+    def block_loops(self):
+        """The scans over blocks: each takes matmuls for a block, around a scan over its steps."""
+        scans = [ir.Scan.of(node) for node in ir.walk(self.graph) if node.op == "scan"]
+        return [s for s in scans if {"scan", "dot_general"} <= {n.op for n in s.body.nodes}]
 
     @property
     def codes(self):

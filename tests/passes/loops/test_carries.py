@@ -101,7 +101,9 @@ def test_python_scalars_going_in_and_coming_out():
         step = lambda c, x: (([v + x for v in c[0]], [1.0] * 4), c[1][0])
         return lax.scan(step, ([0.0] * 8, [xs[0]] * 4), xs)
 
-    assert check(fun, normal(5)).said("packed 12 leaves")
+    result = check(fun, normal(5))
+    assert result.codes == ["packed-carry"]
+    assert carry_shapes(result) == [(4,), (8,)]
 
 
 def kernels_in_loops(fun, *args):
@@ -140,7 +142,7 @@ def test_packing_adds_no_kernels(update, transform, shape):
 
     args = np.float32(0.5), [np.ones(shape, np.float32)] * 20, normal(8)
     result = rewrite(fun, *args, passes=PASSES, target="cpu")
-    if result.said("packed"):
+    if "packed-carry" in result.codes:
         assert kernels_in_loops(result.fun, *args) <= kernels_in_loops(fun, *args)
 
 

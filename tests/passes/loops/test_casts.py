@@ -75,6 +75,6 @@ def test_a_stack_of_one_cast_value_is_summed_at_once():
 
     b = np.full(WIDTH, 0.1, np.float32)
     result = rewrite(model(jnp.bfloat16), b)
-    assert result.said("no step changes")
+    assert "unstacked" in result.codes
     ours, exact = (evaluate(jax.grad(fun), b) for fun in (result.fun, model(jnp.float32)))
     assert error(ours, exact) < 0.01

@@ -70,7 +70,7 @@ def handed_on_in_chunks(w, xs):
 def test_a_stack_of_one_value_becomes_a_constant_of_its_reader(fun):
     result = check(beside_a_gradient(fun), W, XS)
     assert not stacks_of_weights(result)
-    assert result.said("no step changes")
+    assert "unstacked" in result.codes
 
 
 @pytest.mark.parametrize("length", [0, 1, 3])

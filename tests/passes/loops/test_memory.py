@@ -41,7 +41,7 @@ def test_an_lstm_stores_its_gates_and_state_and_no_more():
     forward = result.loops[0]
     _, stacked = forward.split_outputs(forward.body.outputs)
     assert sum(value.size for value in stacked) == 6 * XS[0].size
-    assert result.said("cut what a scan stores")
+    assert "recomputed" in result.codes
 
 
 def test_training_takes_less_memory():
@@ -55,7 +55,7 @@ def test_training_takes_less_memory():
 def test_inference_runs_in_blocks(length):
     xs = normal(length, 4, 32)
     result = check(lstm, W, xs, target=PLATFORM)
-    assert result.said("to bound memory")
+    assert result.block_loops
     assert result.matmuls[-1] == 1
     assert peak_bytes(result.fun, W, xs) <= 1.1 * peak_bytes(lstm, W, xs)
 
@@ -71,7 +71,10 @@ def test_weight_gradients_are_summed_block_by_block():
         return pull_back((c, h)), jax.tree.leaves(pull_back)
 
     result = check(model, W, XS, target="cpu")
-    assert any("summed" in d.message and "in blocks" in d.message for d in result.decisions)
+    backward = result.block_loops[-1]
+    totals = {weight.shape for weight in W.values()}
+    assert totals <= {value.shape for value in backward.body.outputs[: backward.num_carry]}
+    assert totals.isdisjoint(value.shape for value in result.loops[-1].body.outputs)
 
 
 @pytest.mark.usefixtures("rewrite_tiny_loops")
@@ -91,7 +94,7 @@ def test_inference_makes_no_lasting_copy_of_large_weights():
 def test_a_step_too_large_to_double_is_left_alone():
     result = rewrite(lstm, W, normal(4, 4096, 32))
     assert not result.applied
-    assert result.said("too much memory")
+    assert result.codes == ["no-room"]
 
 
 def gated(w, xs):
@@ -113,8 +116,10 @@ def gated_arguments(steps, batch, width, dtype=np.float32):
 
 def test_a_gpu_takes_blocks_if_partial_results_would_not_fit():
     args = gated_arguments(32, 16, 128)
-    assert check(with_gradients(gated), *args).said("to bound memory")
-    assert not rewrite(with_gradients(gated), *args, target="cpu").said("memory")
+    assert check(with_gradients(gated), *args).block_loops
+    on_cpu = rewrite(with_gradients(gated), *args, target="cpu")
+    assert on_cpu.codes.count("thinned") == 2
+    assert not on_cpu.block_loops
 
 
 @pytest.mark.parametrize(
@@ -125,9 +130,10 @@ def test_a_gpu_takes_blocks_if_partial_results_would_not_fit():
         ((64, 64, 512, jnp.bfloat16), False),  # these matmuls fill the device
     ],
 )
-def test_a_gpu_keeps_a_loop_that_has_no_room_for_either(sizes, is_kept):
+def test_a_gpu_does_not_thin_a_loop_that_has_no_room_for_either(sizes, is_kept):
     result = rewrite(with_gradients(gated), *gated_arguments(*sizes))
-    assert result.said("too much memory") == is_kept
+    assert result.codes.count("thinned") == (1 if is_kept else 2)
+    assert (result.matmuls[-1] > 1) == is_kept
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
@@ -140,7 +146,7 @@ def test_gradients_of_large_weights_share_no_operand_for_xla_to_join_them_by(dty
 
 def test_a_cpu_keeps_a_loop_whose_batch_outweighs_its_weights():
     xs = normal(8, 256, 32)
-    assert rewrite(with_gradients(lstm), W, xs, target="cpu").said("faster step by step")
+    assert "fits-in-cache" in rewrite(with_gradients(lstm), W, xs, target="cpu").codes
     assert rewrite(with_gradients(lstm), W, xs, target="gpu").matmuls == [1, 1]
 
 
@@ -150,7 +156,8 @@ def test_a_cpu_keeps_a_loop_whose_batch_outweighs_its_weights():
 )
 def test_a_cpu_needs_wider_weights_for_a_larger_batch(batch, width, is_kept):
     args = lstm_weights(width), normal(8, batch, width)
-    assert rewrite(with_gradients(lstm), *args, target="cpu").said("step by step") == is_kept
+    codes = rewrite(with_gradients(lstm), *args, target="cpu").codes
+    assert codes.count("fits-in-cache" if is_kept else "thinned") == 2
 
 
 @pytest.mark.parametrize(
@@ -166,10 +173,10 @@ def test_a_cpu_needs_wider_weights_for_a_larger_batch(batch, width, is_kept):
     ],
 )
 @pytest.mark.parametrize("target", ["cpu", "gpu"])
-def test_a_loop_that_is_next_to_no_work_is_kept(target, shape, kept_on):
+def test_a_loop_that_is_next_to_no_work_keeps_its_matmuls(target, shape, kept_on):
     args = lstm_weights(shape[-1]), normal(*shape)
     result = rewrite(with_gradients(lstm), *args, target=target)
-    assert result.applied == (target not in kept_on)
+    assert ("thinned" in result.codes) == (target not in kept_on)
 
 
 def mlp_loss(w, x):
@@ -189,9 +196,6 @@ def mapped(w, xs):
     return lax.map(lambda x: mlp_loss(w, x), xs)
 
 
-MAPPED_GRADIENT = with_gradients(mapped)
-
-
 def stacked_layers(w, xs):
     def layer(h, weights):
         return h + jnp.tanh(h @ w["x"])[:, :32] @ weights, None
@@ -204,21 +208,21 @@ def checkpointed_cell(w, xs):
 
 
 @pytest.mark.parametrize(
-    ("fun", "reason"),
+    ("fun", "code"),
     [
-        (gradient_accumulation, "bound memory"),
-        (MAPPED_GRADIENT, "bound memory"),
-        (with_gradients(stacked_layers), "weights of its own"),
-        (with_gradients(checkpointed_cell), "jax.checkpoint"),
+        (gradient_accumulation, "independent-steps"),
+        (with_gradients(mapped), "independent-steps"),
+        (with_gradients(stacked_layers), "weights-per-step"),
+        (with_gradients(checkpointed_cell), "checkpointed"),
     ],
     ids=["accumulation", "map", "layers", "checkpoint"],
 )
-def test_scans_that_bound_memory_are_not_harmed(fun, reason):
-    result = check(fun, W, XS)
-    stacks_its_weights = fun is MAPPED_GRADIENT and jax.__version_info__ >= (0, 12, 2)
-    assert result.applied == stacks_its_weights
-    assert all("no step changes" in d.message for d in result.decisions if d.applied)
-    assert result.said(reason)
+def test_scans_that_bound_memory_are_not_harmed(fun, code):
+    results = {target: check(fun, W, XS, target=target) for target in ("cpu", "gpu")}
+    assert code in results["cpu"].codes
+    applied = {d.code for result in results.values() for d in result.decisions if d.applied}
+    assert applied <= {"unstacked", "recomputed", "unrolled"}
+    result = results[PLATFORM]
     assert temp_bytes(jax.jit(result.fun), W, XS) <= 1.1 * temp_bytes(jax.jit(fun), W, XS)
 
 
@@ -236,7 +240,7 @@ def test_callbacks_run_once_a_step_in_order():
     jax.effects_barrier()
     assert seen == list(XS[:5, 0, 0]) * 2
     assert not result.applied
-    assert result.said("debug_callback")
+    assert result.codes == ["has-effects"]
 
 
 def test_a_callback_that_declares_no_effect_is_not_moved():
@@ -244,9 +248,10 @@ def test_a_callback_that_declares_no_effect_is_not_moved():
         step = lambda state, x: lstm_cell(w, state, jax.pure_callback(np.sin, x, x))
         return lax.scan(step, zero_state(xs), xs)
 
-    result = check(model, W, XS[:5])
+    result = check(model, W, XS[:5], target="cpu")
     assert not result.applied
-    assert result.said("pure_callback")
+    assert result.codes == ["unknown-operation"]
+    assert check(model, W, XS[:5], target="gpu").matmuls == [2]
 
 
 def test_refs_are_read_and_written_in_order():

@@ -63,10 +63,12 @@ def test_a_gradient_is_rewritten_within_its_memory(case):
     fun, sizes = CASES[case]
     args = arguments(**sizes)
     result = rewrite(fun, *args, target="cpu")
-    assert result.said("keeps 1 of its 2 matmuls") or result.said("keeps 1 of its 3 matmuls")
+    assert "thinned" in result.codes
+    assert 1 in result.matmuls
     assert peak(result.fun, *args) <= 1.1 * peak(fun, *args)
 
 
 def test_a_gpu_takes_a_gradient_by_inputs_alone_in_blocks():
     result = rewrite(gradient(INPUTS, last=True), *arguments(), target="gpu")
-    assert "in blocks" in result.decisions[-1].message
+    assert result.codes[-1] == "thinned"
+    assert result.block_loops[-1].reverse

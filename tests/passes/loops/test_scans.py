@@ -53,7 +53,8 @@ def test_too_few_steps_to_gain_anything(length):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_prime_length_is_unrolled_too(reverse):
     model = functools.partial(simple, reverse=reverse)
-    assert check(with_gradients(model), W, normal(17, BATCH, WIDTH)).said("unrolled 4 times")
+    result = check(with_gradients(model), W, normal(17, BATCH, WIDTH))
+    assert sorted(scan.unroll for scan in result.loops) == [1, 1, 4, 4]  # one step is left over
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -174,11 +175,14 @@ def test_a_scan_inside_a_checkpointed_layer():
     assert check(with_gradients(jax.checkpoint(simple)), W, XS, target="cpu").matmuls == [1] * 3
 
 
-def test_the_blocks_of_a_memory_budget_are_rewritten_whole():
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+def test_the_blocks_of_a_memory_budget_are_rewritten_whole(target):
     w, xs = lstm_weights(64), normal(400, 8, 64)
-    result = rewrite(with_gradients(lstm), w, xs, memory_budget="sqrt")
-    assert set(result.matmuls) == {1}
-    assert not result.said("to bound memory")
+    result = rewrite(with_gradients(lstm), w, xs, memory_budget="sqrt", target=target)
+    assert result.matmuls == [1, 1, 1]
+    # A GPU cuts the backward block up further, for the scratch memory of its weight gradients.
+    inner = [scan for scan in result.block_loops if scan.node not in result.graph.nodes]
+    assert [scan.reverse for scan in inner] == ([] if target == "cpu" else [True])
 
 
 def test_strict_promotion_and_float64(strict, x64):

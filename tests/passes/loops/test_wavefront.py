@@ -63,7 +63,20 @@ def stack(between=lambda y, x, w: y, **options):
 
 
 def sharing(result):
-    return sum("share a loop" in decision.message for decision in result.decisions)
+    return result.codes.count("wavefront")
+
+
+def delays(result, steps):
+    """By how many blocks the last member of each wavefront runs behind the first."""
+    outer = [ir.Scan.of(node) for node in result.graph.nodes if node.op == "scan"]
+    inner = [(s, ir.Scan.of(n)) for s in outer for n in s.body.nodes if n.op == "scan"]
+    return [scan.length - steps // block.length for scan, block in inner]
+
+
+def members(result):
+    """How many layers each batched matmul of a step serves."""
+    products = [n for loop in result.loops for n in loop.body.nodes if n.op == "dot_general"]
+    return [node.outputs[0].shape[0] for node in products if node.outputs[0].ndim == 3]
 
 
 @pytest.mark.parametrize(
@@ -72,16 +85,15 @@ def sharing(result):
 def test_stacked_layers_run_in_one_loop_each_way(layers, steps, reverse):
     result = check(stack(reverse=reverse), weights(layers), sequence(steps))
     assert sharing(result) == 2 * layers
-    assert result.said("steps behind the first")
-    products = [n for loop in result.loops for n in loop.body.nodes if n.op == "dot_general"]
-    assert sum(node.outputs[0].shape[:2] == (layers, BATCH) for node in products) == 2
+    assert delays(result, steps) == [layers - 1] * 2
+    assert members(result) == [layers] * 2
 
 
 def test_a_deep_stack_is_cut_into_several_wavefronts(monkeypatch):
     monkeypatch.setattr("jaxopt_fuse._passes.loops.backends.wavefront.members._MOST_MEMBERS", 2)
     result = check(stack(), weights(4), sequence())
     assert sharing(result) == 8
-    assert all("one of 2 " in d.message for d in result.decisions if "share a loop" in d.message)
+    assert members(result) == [2] * 4
 
 
 def batch_major_norm(y, x, w):
@@ -163,7 +175,7 @@ def test_two_directions_share_a_loop(steps):
 
     result = check(with_gradients(model), weights(), sequence(steps))
     assert sharing(result) == 4
-    assert not result.said("behind")
+    assert delays(result, steps) == [0, 0]
 
 
 @pytest.mark.parametrize("cell", [nn.OptimizedLSTMCell, nn.LSTMCell, nn.GRUCell])

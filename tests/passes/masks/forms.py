@@ -179,36 +179,36 @@ def blends(x, t, n):
     return x.at[:, t].set(masked_step(x[:, t] * 0.3 + 0.1, t, n))
 
 
-# Each with part of the reason that the pass gives.
+# Each with the code of the reason that the pass gives.
 NEAR_MISSES = {
-    "loop reads the previous slice": (over_time(reads(-1), 1), "another step's slice"),
-    "loop reads the next slice": (over_time(reads(1), 0, T - 1), "another step's slice"),
-    "loop reads a fixed slice": (over_time(reads_a_fixed_slice), "carried over"),
-    "loop reads along another axis": (over_time(reads_across, stop=3), "another step's slice"),
-    "loop reads everything": (over_time(reads_everything), "carried over"),
-    "loop holds the last valid step": (holds_last_valid, "carried over"),
-    "loop runs past the end": (over_time(dynamic_slices, 0, T + 2), "out of bounds"),
+    "loop reads the previous slice": (over_time(reads(-1), 1), "steps-depend"),
+    "loop reads the next slice": (over_time(reads(1), 0, T - 1), "steps-depend"),
+    "loop reads a fixed slice": (over_time(reads_a_fixed_slice), "steps-depend"),
+    "loop reads along another axis": (over_time(reads_across, stop=3), "steps-depend"),
+    "loop reads everything": (over_time(reads_everything), "steps-depend"),
+    "loop holds the last valid step": (holds_last_valid, "steps-depend"),
+    "loop runs past the end": (over_time(dynamic_slices, 0, T + 2), "unknown-index"),
     "loop repeats a slice": (
         over_time(lambda x, t, n: in_place(x, jnp.minimum(t, 3), n)),
-        "consec",
+        "irregular-slices",
     ),
     "loop has run-time indices": (
         over_time(lambda x, t, n: in_place(x, t + n[0], n), 0, 3),
-        "known",
+        "unknown-index",
     ),
     "loop has a run-time bound": (
         lambda x, n: lax.fori_loop(0, n[0], lambda t, x: in_place(x, t, n), x),
-        "number of steps",
+        "unknown-length",
     ),
-    "loop multiplies matrices": (over_time(projects), "dot_general"),
-    "loop has large temporaries": (over_time(compares_all_pairs, stop=B), "larger than"),
-    "loop could use a fused multiply-add": (over_time(blends), "round differently"),
+    "loop multiplies matrices": (over_time(projects), "not-masking"),
+    "loop has large temporaries": (over_time(compares_all_pairs, stop=B), "no-room"),
+    "loop could use a fused multiply-add": (over_time(blends), "rounding"),
     "loop accumulates products": (
         over_time(lambda x, t, n: x.at[:, t].add(0.3 * x[:, t])),
-        "round differently",
+        "rounding",
     ),
-    "unrolled reads the previous slice": (unrolled(reads(-1), range(1, T)), "another step's"),
-    "unrolled reads the next slice": (unrolled(reads(1), range(T - 1)), "another step's"),
-    "unrolled multiplies matrices": (unrolled(projects), "dot_general"),
-    "stack holds the last valid step": (stack_of_held, "result of another"),
+    "unrolled reads the previous slice": (unrolled(reads(-1), range(1, T)), "steps-depend"),
+    "unrolled reads the next slice": (unrolled(reads(1), range(T - 1)), "steps-depend"),
+    "unrolled multiplies matrices": (unrolled(projects), "steps-differ"),
+    "stack holds the last valid step": (stack_of_held, "steps-differ"),
 }

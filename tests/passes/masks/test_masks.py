@@ -61,10 +61,10 @@ def test_masking_is_vectorised_forward_and_backward(strict, name):
 
 @pytest.mark.parametrize("name", forms.NEAR_MISSES)
 def test_near_misses_are_declined(name):
-    fun, reason = forms.NEAR_MISSES[name]
+    fun, code = forms.NEAR_MISSES[name]
     _, graph, (decision,) = masks(fun, X, LENGTHS)
     assert not decision.applied
-    assert reason in decision.message
+    assert decision.code == code
     assert str(graph) == str(ir.trace(fun, X, LENGTHS))
 
 
@@ -81,7 +81,7 @@ def test_the_loop_over_time_becomes_one_kernel_without_transposes():
     assert kernels(jax.jit(rewritten), x, LENGTHS) == 1
     transposed = [node.outputs[0].dtype for node in graph.nodes if node.op == "transpose"]
     assert np.float16 not in transposed
-    assert "64 steps" in decision.message
+    assert decision.code == "vectorised"
     assert "forms.py:" in decision.source
 
 
@@ -115,7 +115,7 @@ def test_other_code_is_left_alone_without_comment():
 def test_a_few_small_fills_of_a_large_array_are_declined():
     large = jax.ShapeDtypeStruct((4096, 4096), jnp.float32)
     _, graph, (decision,) = masks(lambda x: x.at[0, 5:].set(0).at[1, 9:].set(0), large)
-    assert "too little" in decision.message
+    assert decision.code == "too-sparse"
     assert count_ops(graph, "scatter") == 2
 
 
@@ -212,4 +212,4 @@ def test_explicit_shardings_are_declined():
     args = jax.device_put((X, LENGTHS), NamedSharding(mesh, PartitionSpec("rows")))
     with jax.set_mesh(mesh):
         _, _, (decision,) = masks(forms.scan_with_counter, *args)
-    assert "Explicit" in decision.message
+    assert decision.code == "partitioned"
