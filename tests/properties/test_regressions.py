@@ -13,6 +13,10 @@ LENGTHS = np.array([1, 3])
 XS = np.random.default_rng(0).standard_normal((3, 2, 4), np.float32)
 
 
+def codes(fun, *args):
+    return {decision.code for decision in jf.explain(jf.jit(fun), *args).rewrites}
+
+
 def masked(x, t):
     return jnp.where((t < LENGTHS)[:, None], x[t], 0)
 
@@ -29,6 +33,7 @@ def test_second_derivative_of_masking_where_the_first_is_zero(mask):
     gradient = jax.grad(lambda x: jnp.sum(mask(x) ** 2))
     actual, expected = (jax.jvp(jit(gradient), (0 * XS,), (XS,)) for jit in (jf.jit, jax.jit))
     assert_trees_equal(actual, expected)
+    assert "vectorised" in codes(gradient, XS)
 
 
 def test_a_scalar_that_fills_a_leaf_of_one_bucket_and_is_a_leaf_of_another():
@@ -40,8 +45,10 @@ def test_a_scalar_that_fills_a_leaf_of_one_bucket_and_is_a_leaf_of_another():
     tree = {"a": XS[0, 0, :2], "b": np.array(1, np.float32), "c": XS[1, 0], "d": XS[2].ravel()}
     state = tree, tree
     assert_trees_match(jf.unpack(jf.jit(step)(jf.pack(state))), jax.jit(step)(state))
+    assert "fused-update" in codes(step, jf.pack(state))
 
 
+@pytest.mark.usefixtures("rewrite_tiny_loops")
 def test_terms_that_are_quantised_before_a_loop_adds_them_up():
     def fun(w, xs):
         def cell(carry, x):
@@ -52,6 +59,7 @@ def test_terms_that_are_quantised_before_a_loop_adds_them_up():
 
     w = np.eye(4, dtype=np.float32)
     assert_trees_match(jf.jit(fun)(w, XS), jax.jit(fun)(w, XS))
+    assert "thinned" in codes(fun, w, XS)
 
 
 def test_a_packed_carry_that_holds_python_scalars():
@@ -63,3 +71,4 @@ def test_a_packed_carry_that_holds_python_scalars():
         return lax.scan(step, ([xs[0]] * 8, 0.0, xs[0]), xs)[0]
 
     assert_trees_match(jf.jit(fun)(XS[0, 0]), jax.jit(fun)(XS[0, 0]))
+    assert "packed-carry" in codes(fun, XS[0, 0])

@@ -16,5 +16,5 @@ def test_a_generated_total_is_as_accurate(seed):
         fun, _, decisions = run_passes(
             totals.fun, *totals.args, passes=("loops", "buckets"), target=totals.target
         )
-        assert any(decision.applied for decision in decisions)
+        assert {"thinned", "merged-total"} & {decision.code for decision in decisions}
         assert_as_accurate(fun, totals.fun, totals.args, quickly())

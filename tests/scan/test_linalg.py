@@ -13,6 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._scan import small_matrices
 from jaxopt_fuse._scan.linalg import expand_linalg
 from tests.helpers import assert_trees_equal, assert_trees_match, count_ops
 
@@ -82,6 +83,11 @@ def test_the_factors_fit_the_permutation_where_rounding_breaks_a_tie(build):
     np.testing.assert_allclose(
         product, np.take_along_axis(build(a, b), order[..., None], 1), atol=1e-4
     )
+
+
+def test_what_computes_a_matrix_is_not_repeated_in_the_kernels_that_choose_its_pivots():
+    graph = ir.trace(small_matrices.lu, normal(4, 4))
+    assert [user.op for user in graph.users(graph.inputs[0])] == ["optimization_barrier"]
 
 
 @on_cpu

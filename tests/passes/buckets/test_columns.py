@@ -45,6 +45,12 @@ def test_all_layers_share_the_second_stage(rows, longest):
     assert longest_sum(graph) == longest
 
 
+def test_a_barrier_keeps_the_two_stages_from_becoming_one_sum_again():
+    _, graph, _ = rewrite(*problem())
+    (joined,) = (node for node in graph.nodes if node.op == "concatenate")
+    assert [part.op for part in joined.inputs] == ["optimization_barrier"] * 9
+
+
 def test_half_precision_is_no_less_accurate():
     fun, *args = problem(dtype=jnp.bfloat16)
     fused, _, decisions = rewrite(fun, *args)
@@ -63,7 +69,8 @@ def test_sums_that_wait_for_each_other_are_not_joined():
         return nn.BatchNorm(use_running_average=False, dtype=dtype)
 
     fun, *args = problem(norm=batch_norm)
-    fused, _, _ = rewrite(fun, *args)
+    fused, _, decisions = rewrite(fun, *args)
+    assert "split-sums" in [decision.code for decision in decisions]
     assert_trees_match(evaluate(fused, *args), evaluate(fun, *args), atol=2e-6)
 
 

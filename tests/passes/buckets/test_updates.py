@@ -56,6 +56,10 @@ def check(step, state, *args, **context):
     return graph, decisions
 
 
+def applied(decisions):
+    return {decision.code for decision in decisions if decision.applied}
+
+
 def arithmetic(graph):
     return sum(count_ops(graph, op) for op in ("mul", "add", "div", "sqrt", "is_finite"))
 
@@ -94,6 +98,7 @@ def test_mixed_dtypes_share_float32_moments():
     tx = optax.adam(0.1, mu_dtype=jnp.float32)
     params, grads = ({"a": layers(3, s), "b": layers(3, s, jnp.bfloat16)} for s in (0, 1))
     step, state = updater(tx), (params, tx.init(params))
+    assert count_ops(rewritten(step, state, grads)[1], "sqrt") <= 2
     result = jf.jit(step)(jf.pack(state), grads)
     assert_trees_match(jf.unpack(result), jax.jit(step)(state, grads), rtol=2e-2, atol=2e-2)
 
@@ -102,14 +107,17 @@ def test_a_masked_out_leaf_is_untouched_by_the_step_it_skips():
     params, grads = layers(), layers(seed=1)
     params["layer0"]["b"][0] = np.inf  # 0 * inf would make this NaN
     tx = OPTIMIZERS["decay on matrices"]
-    check(updater(tx), (params, tx.init(params)), grads)
+    graph, _ = check(updater(tx), (params, tx.init(params)), grads)
+    assert count_ops(graph, "sqrt") == 1
 
 
 @pytest.mark.parametrize("name", ["lamb", "block rms"])
 def test_a_nan_stays_in_its_leaf(name):
     params, grads, tx = layers(), layers(seed=1), OPTIMIZERS[name]
     grads["layer2"]["w"][0, 0] = np.nan
-    result, _ = jf.jit(updater(tx))(jf.pack((params, tx.init(params))), grads)
+    fused, _, decisions = rewritten(updater(tx), (params, tx.init(params)), grads)
+    assert "batched-reductions" in applied(decisions)
+    result, _ = jf.unpack(jax.jit(fused)(jf.pack((params, tx.init(params))), grads))
     assert sum(bool(np.isnan(leaf).any()) for leaf in jax.tree.leaves(result)) == 1
 
 
@@ -132,7 +140,8 @@ def test_unrelated_updates_are_declined():
 
 def test_a_transposed_leaf_is_not_taken_for_the_leaf():
     square = {name: np.arange(9, dtype="f").reshape(3, 3) for name in "ab"}
-    check(lambda state: jax.tree.map(lambda x: x + x.T + x[:1], state), square)
+    _, decisions = check(lambda state: jax.tree.map(lambda x: x + (x.T + x[:1]), state), square)
+    assert "fused-update" in applied(decisions)
 
 
 def test_a_custom_derivative_survives_an_outer_grad():
@@ -148,6 +157,7 @@ def test_a_custom_derivative_survives_an_outer_grad():
     def total(run, state):
         return sum(jnp.sum(leaf) for leaf in jax.tree.leaves(jf.unpack(run(state))))
 
+    assert "fused-update" in applied(rewritten(step, layers(2))[2])
     packed = jax.grad(total, 1)(jf.jit(step), jf.pack(layers(2)))
     assert_trees_match(jf.unpack(packed), jax.grad(total, 1)(jax.jit(step), layers(2)))
 
@@ -177,6 +187,8 @@ def test_a_norm_that_is_also_reported_per_leaf_keeps_both():
         total = sum(jax.tree.leaves(squares))
         return jax.tree.map(lambda x: x / total, params), {"each": squares}, total
 
+    report = jf.explain(jf.jit(step), jf.pack(layers()))
+    assert "batched-reductions" in applied(report.rewrites)
     assert_trees_match(jf.unpack(jf.jit(step)(jf.pack(layers()))), jax.jit(step)(layers()))
 
 
@@ -202,7 +214,18 @@ def test_norms_of_leaves_that_share_a_short_row(name):
         [rng.normal(size=size).astype(np.float32) for size in [40] * 2 + [72] * 3 + [88] * 3]
         for _ in range(2)
     )
-    check(updater(tx), (params, tx.init(params)), grads)
+    _, decisions = check(updater(tx), (params, tx.init(params)), grads)
+    assert {"batched-reductions", "fused-update"} <= applied(decisions)
+
+
+@pytest.mark.parametrize(
+    ("platform", "sizes", "barriers"),
+    [("cpu", [40, 72], 1), ("cpu", [64, 128], 0), ("cuda", [40, 72], 0)],
+)
+def test_only_a_cpu_sums_short_rows_in_a_kernel_of_their_own(platform, sizes, barriers):
+    sums = jax.jit(lambda flat: segments.reduce_segments(flat, sizes, "reduce_sum", 2**23))
+    lowered = sums.trace(np.ones(sum(sizes), "f")).lower(lowering_platforms=(platform,))
+    assert lowered.as_text().count("optimization_barrier") == barriers
 
 
 def test_a_deep_models_vectors_are_copied_out_together_and_its_gradients_collected_early():

@@ -67,6 +67,17 @@ def test_any_length_in_either_direction(strict, steps, options):
     assert "test_budget.py" in decision.source
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_short_block_runs_again_only_once_its_cotangent_is_there(reverse):
+    _, graph, _ = budgeted(gradient(reverse=reverse), W, H0, normal(2, 101, 16, 8))
+    scans = [Scan.of(node) for node in graph.nodes if node.op == "scan"]
+    shortest = min(scan.length for scan in scans)
+    _, again, unwound = (scan for scan in scans if scan.length == shortest)
+    starts = [x for scan in (again, unwound) for x in scan.split_inputs(scan.node.inputs)[1]]
+    (barrier,) = {value.node for value in starts}
+    assert barrier.op == "optimization_barrier"
+
+
 def test_a_gru_on_a_bidirectional_layer():
     simple = lambda: nn.RNN(nn.SimpleCell(4))
     model = nn.Sequential([nn.Bidirectional(simple(), simple()), nn.RNN(nn.GRUCell(4))])

@@ -89,11 +89,12 @@ def test_accumulated_gradients_are_not_copied():
         step = lambda total, x: (jax.tree.map(jnp.add, total, jax.grad(loss)(params, x)), None)
         return lax.scan(step, jax.tree.map(jnp.zeros_like, params), batches)[0]
 
-    assert not rewrite(accumulate, PARAMS, BATCHES).applied
+    assert "packed-carry" not in rewrite(accumulate, PARAMS, BATCHES).codes
 
 
 def test_leaves_that_may_be_partitioned_stay_apart():
-    assert not rewrite(train, (PARAMS, TX.init(PARAMS)), BATCHES, auto_sharded=True).applied
+    result = rewrite(train, (PARAMS, TX.init(PARAMS)), BATCHES, auto_sharded=True)
+    assert "packed-carry" not in result.codes
 
 
 def test_python_scalars_going_in_and_coming_out():

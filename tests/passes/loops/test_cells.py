@@ -172,7 +172,7 @@ def test_gates_of_which_one_is_weakly_typed():
 
         return lax.scan(step, jnp.full(xs.shape[1:], 0.5), xs)
 
-    assert check(model, normal(WIDTH, WIDTH), XS).applied
+    assert check(model, normal(WIDTH, WIDTH), XS).codes == ["thinned"]
 
 
 def test_a_backward_rule_that_sums_a_weakly_typed_gate():
@@ -192,7 +192,7 @@ def test_a_backward_rule_that_sums_a_weakly_typed_gate():
 
     layer.defvjp(lambda biases, ws, xs: (xs, ws), backward)
     ws = [normal(WIDTH, WIDTH, seed=seed) for seed in range(2)]
-    assert check(with_gradients(layer, argnums=0), [normal(WIDTH)] * 2, ws, XS).applied
+    assert "thinned" in check(with_gradients(layer, argnums=0), [normal(WIDTH)] * 2, ws, XS).codes
 
 
 def test_counters_and_totals_keep_their_weak_types():
@@ -227,14 +227,14 @@ def test_a_total_of_quantised_terms_keeps_their_rounding():
 
         return lax.scan(step, (zero_state(xs), jnp.zeros((WIDTH, WIDTH))), xs)
 
-    assert check(model, W, XS).applied
+    assert check(model, W, XS).codes == ["thinned"]
 
 
 def test_nan_stays_in_its_own_row():
     xs = XS.copy()
     xs[1, 0, 0] = np.nan
     result = check(with_gradients(lstm, argnums=1), W, xs)
-    assert result.applied
+    assert result.matmuls == [1, 1]
 
 
 @jax.custom_vjp

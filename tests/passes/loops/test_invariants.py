@@ -83,7 +83,8 @@ def test_returned_stacks_keep_their_values_and_types(length):
 
         return lax.scan(step, 0, length=length)
 
-    check(beside_a_gradient(fun), W, XS)
+    result = check(beside_a_gradient(fun), W, XS)
+    assert not stacks_of_weights(result) or length < 2
 
 
 def test_a_value_that_reads_the_carry_stays_stacked():

@@ -69,6 +69,18 @@ def test_blocks_visit_every_step_in_order(block, reverse):
     assert_trees_equal(actual, evaluate(lambda xs: steps(jnp.int32(1), xs, 0, STEPS), xs))
 
 
+@pytest.mark.parametrize(("length", "barriers"), [(5, 2), (6, 0), (7, 1)])
+def test_only_a_checkpointed_block_that_runs_once_needs_a_barrier(length, barriers):
+    """XLA removes a loop of one iteration, and could then undo the recomputation."""
+
+    def loss(h, xs):
+        steps = lambda h, xs, *_: lax.scan(lambda h, x: (jnp.sin(h * x), None), h, xs)
+        return scan_blocks(steps, h, xs, length=length, span=3, reverse=False, checkpoint=True)[0]
+
+    text = jax.jit(jax.grad(loss)).lower(1.0, normal(length)).as_text()
+    assert text.count("optimization_barrier") == barriers
+
+
 def copies_of_the_step(scan):
     inner = [ir.Scan.of(node) for node in scan.body.nodes if node.op == "scan"]
     return scan.unroll * (sum(map(copies_of_the_step, inner)) or 1)

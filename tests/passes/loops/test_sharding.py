@@ -105,7 +105,7 @@ def test_reduced_weights(target):
 
     mesh = make_mesh(AxisType.Explicit)
     with jax.set_mesh(mesh):
-        assert compare(jax.grad(model), *place(mesh, "data"), target=target)[0].applied
+        assert "thinned" in compare(jax.grad(model), *place(mesh, "data"), target=target)[0].codes
 
 
 def test_weights_derived_under_auto_axes():
@@ -115,7 +115,7 @@ def test_weights_derived_under_auto_axes():
 
     mesh = make_mesh(AxisType.Explicit)
     with jax.set_mesh(mesh):
-        assert compare(jax.grad(model), *place(mesh, "data"))[0].applied
+        assert "thinned" in compare(jax.grad(model), *place(mesh, "data"))[0].codes
 
 
 @pytest.mark.parametrize("check_vma", [True, False])

@@ -16,7 +16,7 @@ ARGS = W, _, XS, PS, QS = arguments()
 
 def both(fun, *args, **options):
     result = rewrite(fun, *args, **options)
-    assert result.applied
+    assert {"thinned", "merged-total"} & set(result.codes)
     return evaluate(result.fun, *args), evaluate(fun, *args)
 
 
@@ -54,7 +54,9 @@ def test_a_narrow_total_rounds_or_wraps_in_every_step(dtype):
 def test_terms_that_cancel_from_one_step_to_the_next():
     ps = np.stack([PS, -QS], 1).reshape(-1, *PS.shape[1:])[: len(PS)]
     fun, args = running_total(lambda p, q, h, big: [p]), (*ARGS[:3], ps, QS)
-    assert_as_accurate(rewrite(fun, *args).fun, fun, args, QUICK)
+    result = rewrite(fun, *args)
+    assert "thinned" in result.codes
+    assert_as_accurate(result.fun, fun, args, QUICK)
 
 
 def gradient(drive):
@@ -150,7 +152,7 @@ def test_the_halves_of_a_narrow_matmul_are_added_before_they_are_rounded(dtype, 
 
     args = W.astype(dtype), (100 + XS).astype(dtype)
     result = rewrite(fun, *args, target=target)
-    assert result.applied
+    assert "thinned" in result.codes
     assert_as_accurate(result.fun, fun, args, QUICK)
 
 

@@ -263,7 +263,7 @@ def test_a_backward_pass_can_be_transposed(steps, loops):
         return evaluate(lambda y: jax.linear_transpose(jax.jit(fun), x)(y), x)
 
     result = rewrite(pull_back, x)
-    assert result.applied
+    assert {"thinned", "wavefront"} & set(result.codes)
     assert sharing(result) == loops
     assert_trees_match(transposed(result.fun), transposed(pull_back), rtol=2e-4, atol=2e-5)
 

@@ -95,7 +95,8 @@ def test_the_backward_pass_no_longer_stores_the_masks():
 
 def test_a_float_mask_stays_a_product():
     x = np.full_like(X, np.nan)
-    rewritten, _, _ = masks(forms.MASKING["fori_loop times a float mask"], x, LENGTHS)
+    rewritten, graph, decisions = masks(forms.MASKING["fori_loop times a float mask"], x, LENGTHS)
+    assert_vectorised(graph, decisions)
     assert np.isnan(jax.jit(rewritten)(x, LENGTHS)).all()
 
 
@@ -187,7 +188,8 @@ def test_a_loop_inside_a_differentiated_scan_over_layers():
 
 
 def test_a_rewritten_loop_can_be_differentiated_and_mapped():
-    rewritten, _, _ = masks(MASK_OVER_TIME, X, LENGTHS)
+    rewritten, graph, decisions = masks(MASK_OVER_TIME, X, LENGTHS)
+    assert_vectorised(graph, decisions)
     transform = lambda fun: jax.jit(jax.vmap(with_backward(fun), (None, 0, None)))
     args = X, np.stack([LENGTHS, LENGTHS[::-1]]), X
     assert_trees_equal(transform(rewritten)(*args), transform(MASK_OVER_TIME)(*args))
