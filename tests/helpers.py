@@ -37,6 +37,17 @@ def assert_trees_match(actual, expected, *, rtol=1e-5, atol=1e-6):
             np.testing.assert_array_equal(a, e, err_msg=where)
 
 
+def assert_within_ulps(actual, expected, ulps=4):
+    """As `assert_trees_match`, but to `ulps` in the last place of each leaf's largest element."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        unit = 0
+        if jnp.issubdtype(e.dtype, jnp.floating):
+            sizes = np.abs(to_numpy(e).astype(np.float64))
+            unit = float(jnp.finfo(e.dtype).eps) * sizes.max(initial=0, where=np.isfinite(sizes))
+        assert_trees_match(a, e, rtol=0, atol=ulps * unit)
+
+
 def assert_trees_equal(actual, expected):
     assert_trees_match(actual, expected, rtol=0, atol=0)
 

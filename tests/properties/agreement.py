@@ -5,11 +5,15 @@ reference as those of `jax.jit`, give or take rounding. One call says little abo
 since `jax.jit` may be exact by luck, so both are measured on several rescalings of the arguments.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tests.helpers import to_numpy
 from tests.properties.arithmetic import is_float
+from tests.properties.reference import in_float64
 
 ULPS = 4
 _RESCALINGS = np.linspace(0.93, 1.07, 15)
@@ -48,6 +52,25 @@ def assert_same_maths(ours, theirs, reference, args, rounding, *, may_lose_nans=
         )
 
 
+def assert_agrees(rewritten, fun, args, options=None, rows=0):
+    """`assert_same_maths` for any function of arrays. `rows` is as for `rounding_of`."""
+    ours, theirs = (jax.jit(f, compiler_options=options) for f in (rewritten, fun))
+
+    @functools.cache
+    def build_reference():
+        reference = in_float64(fun, args, options)
+        # One that was far from both would excuse any difference between them.
+        results = map(jax.tree.leaves, (theirs(*args), reference(*args)))
+        for expected, exact in zip(*results, strict=True):
+            if is_float(expected):
+                allowed = float(jnp.finfo(expected.dtype).eps) ** 0.5 * max(_largest(exact, 0), 1)
+                assert _largest(expected, exact) <= allowed, "the reference is of another program"
+        return reference
+
+    reference = lambda *args: build_reference()(*args)
+    assert_same_maths(ours, theirs, reference, args, rounding_of(np.float32, rows))
+
+
 def assert_as_accurate(rewritten, fun, args, options=None):
     """One call of each, for results of many elements. Only a few ulp of each result are allowed."""
     actual, expected = (jax.jit(f, compiler_options=options)(*args) for f in (rewritten, fun))
@@ -64,7 +87,7 @@ def _is_close(path, actual, expected, may_lose_nans):
     """Whether two leaves agree to a few ulp. Raises if they differ in more than rounding."""
     assert jax.typeof(actual) == jax.typeof(expected), f"result{path} changed its type"
     if not is_float(expected):
-        np.testing.assert_array_equal(actual, expected, f"result{path}")
+        np.testing.assert_array_equal(to_numpy(actual), to_numpy(expected), f"result{path}")
         return True
     tolerance = rounding_of(expected.dtype)
     actual, expected = _wide(actual), _wide(expected)
@@ -81,6 +104,8 @@ def _distances(ours, theirs, reference, args):
     results = [jax.tree.leaves(result) for result in (ours(*args), theirs(*args), reference(*wide))]
     return [
         (_largest(actual, exact), _largest(expected, exact), _largest(exact, 0))
+        if is_float(expected)
+        else None
         for actual, expected, exact in zip(*results, strict=True)
     ]
 

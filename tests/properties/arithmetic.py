@@ -17,7 +17,7 @@ def cast(x, dtype):
 
 
 def is_float(x):
-    return jnp.issubdtype(x.dtype, jnp.floating)
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
 
 
 def report(tag, x):

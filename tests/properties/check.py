@@ -75,6 +75,15 @@ def check(program):
     return fired
 
 
+def passes_that_fire(program):
+    """What `check` would return, from a trace alone. A budget in bytes would take compiling."""
+    first, *others = program.args
+    program = dataclasses.replace(program, memory_budget=program.memory_budget and "sqrt")
+    with small_loops_rewritten(), _watching_passes() as fired:
+        _compile(program).trace(_pack(program.pack, first), *others)
+    return fired
+
+
 class _Ours:
     """The program through jaxopt_fuse, with a check on what each call does to its arguments."""
 

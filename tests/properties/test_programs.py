@@ -3,26 +3,28 @@
 import dataclasses
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import jaxopt_fuse as jf
-from tests.properties.agreement import assert_same_maths, rounding_of
-from tests.properties.check import check
+from tests.properties.agreement import assert_agrees, assert_same_maths, rounding_of
+from tests.properties.check import check, passes_that_fire
 from tests.properties.programs import Program, generate, unchanged
+from tests.properties.reference import in_float64
 
 SEEDS = [*range(60), 156, 162]  # the last two are stacks of layers that share a loop
 
 
-def test_generated_programs_agree_and_exercise_every_pass():
-    fired = []
-    for seed in SEEDS:
-        try:
-            fired += check(generate(seed))
-        except Exception as error:
-            error.add_note(f"python -m tests.properties --first {seed} --count 1 --traceback")
-            raise
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_generated_program_agrees(seed):
+    check(generate(seed))
+
+
+def test_the_generated_programs_exercise_every_pass():
+    fired = [name for seed in SEEDS for name in passes_that_fire(generate(seed))]
     for name, share in {"loops": 0.2, "buckets": 0.2, "masks": 0.1, "budget": 0.03}.items():
         assert fired.count(name) >= share * len(SEEDS), name
     assert "wavefronts" in fired
@@ -70,3 +72,23 @@ def test_the_tolerance_allows_a_sum_in_another_order():
 def test_the_tolerance_rejects(fault, complaint):
     with pytest.raises(AssertionError, match=complaint):
         judge(fault)
+
+
+def noisy_total(xs, key, spoil=lambda total: total):
+    step = lambda total, x: (total + x * jax.random.uniform(key, x.shape, jnp.float32), None)
+    return spoil(lax.scan(step, jnp.zeros(xs.shape[1:], jnp.float32), xs)[0])
+
+
+def test_the_reference_widens_a_program_and_keeps_its_random_numbers():
+    args = np.array([[1e8], [1], [-1e8]], np.float32), jax.random.key(0)
+    exact = np.asarray(in_float64(noisy_total, args)(*args))
+    assert exact.dtype == np.float64
+    np.testing.assert_allclose(exact, jax.random.uniform(args[1], (1,)), rtol=1e-7)
+
+
+def test_any_function_may_reorder_its_sums_but_not_lose_five_parts_in_a_million():
+    args = np.random.default_rng(0).standard_normal((500, 64), np.float32), jax.random.key(0)
+    assert_agrees(lambda xs, key: noisy_total(xs[::-1], key), noisy_total, args)
+    spoiled = functools.partial(noisy_total, spoil=lambda total: total * (1 + 5e-6))
+    with pytest.raises(AssertionError, match="float64 reference"):
+        assert_agrees(spoiled, noisy_total, args)

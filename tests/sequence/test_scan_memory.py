@@ -86,11 +86,12 @@ def test_sqrt_keeps_a_twentieth_and_grows_as_the_root():
 
 
 @pytest.mark.parametrize(
-    ("steps", "options"), [(997, {"argnums": (0, 1)}), (600, {"lengths": [5] * 32})]
+    ("steps", "options"), [(23, {"argnums": (0, 1)}), (9, {"lengths": [5] * 32})]
 )
 @pytest.mark.usefixtures("on_cpu")
 def test_the_least_budget_is_met_and_one_byte_less_is_refused(steps, options):
     least = least_budget(steps, **options)
+    assert least < temporary_bytes(*lstm_gradient(steps, **options))
     assert temporary_bytes(*lstm_gradient(steps, memory_budget=least, **options)) <= least
     fun, *types = lstm_gradient(steps, memory_budget=least - 1, **options)
     with pytest.raises(ValueError, match=f"is {least} bytes"):

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jaxopt_fuse as jf
-from tests.helpers import assert_trees_match
+from tests.helpers import assert_within_ulps
 
 _COLLECTIVE = re.compile(
     r"[\]})] (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
@@ -51,7 +51,7 @@ def collectives(compiled):
 def assert_same_outcome(actual, expected):
     """The same values in the same places. `actual` may be packed."""
     actual = jf.unpack(actual)
-    assert_trees_match(actual, expected, rtol=1e-4, atol=1e-5)
+    assert_within_ulps(actual, expected, 16)
     for (path, a), e in zip(
         jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
     ):

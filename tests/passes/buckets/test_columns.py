@@ -10,8 +10,9 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jaxopt_fuse import _ir as ir
-from tests.helpers import assert_trees_match, run_passes
-from tests.passes.loops.checks import evaluate, filled, normal
+from tests.helpers import run_passes
+from tests.passes.loops.checks import QUICK, filled, normal
+from tests.properties.agreement import assert_agrees
 
 
 def problem(rows=(8, 128), norm=nn.LayerNorm, dtype=jnp.float32):
@@ -40,7 +41,7 @@ def longest_sum(graph):
 def test_all_layers_share_the_second_stage(rows, longest):
     fun, *args = problem(rows)
     fused, graph, decisions = rewrite(fun, *args)
-    assert_trees_match(evaluate(fused, *args), evaluate(fun, *args), atol=2e-6)
+    assert_agrees(fused, fun, args, QUICK)
     assert [decision.code for decision in decisions] == ["split-sums"]
     assert longest_sum(graph) == longest
 
@@ -71,7 +72,7 @@ def test_sums_that_wait_for_each_other_are_not_joined():
     fun, *args = problem(norm=batch_norm)
     fused, _, decisions = rewrite(fun, *args)
     assert "split-sums" in [decision.code for decision in decisions]
-    assert_trees_match(evaluate(fused, *args), evaluate(fun, *args), atol=2e-6)
+    assert_agrees(fused, fun, args, QUICK)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import jaxopt_fuse as jf
 from jaxopt_fuse._ir import trace
 from jaxopt_fuse._packing.api import open_tree, pack_like
 from jaxopt_fuse._passes.buckets import segments
-from tests.helpers import assert_trees_match, count_ops, kernels, run_passes
+from tests.helpers import assert_within_ulps, count_ops, kernels, run_passes
 from tests.trees import layers, updater
 
 
@@ -52,7 +52,7 @@ def rewritten(step, state, *args, **context):
 def check(step, state, *args, **context):
     fused, graph, decisions = rewritten(step, state, *args, **context)
     result = jax.jit(fused)(jf.pack(state), *args)
-    assert_trees_match(jf.unpack(result), jax.jit(step)(state, *args))
+    assert_within_ulps(jf.unpack(result), jax.jit(step)(state, *args))
     return graph, decisions
 
 
@@ -100,7 +100,7 @@ def test_mixed_dtypes_share_float32_moments():
     step, state = updater(tx), (params, tx.init(params))
     assert count_ops(rewritten(step, state, grads)[1], "sqrt") <= 2
     result = jf.jit(step)(jf.pack(state), grads)
-    assert_trees_match(jf.unpack(result), jax.jit(step)(state, grads), rtol=2e-2, atol=2e-2)
+    assert_within_ulps(jf.unpack(result), jax.jit(step)(state, grads), 2)
 
 
 def test_a_masked_out_leaf_is_untouched_by_the_step_it_skips():
@@ -159,7 +159,7 @@ def test_a_custom_derivative_survives_an_outer_grad():
 
     assert "fused-update" in applied(rewritten(step, layers(2))[2])
     packed = jax.grad(total, 1)(jf.jit(step), jf.pack(layers(2)))
-    assert_trees_match(jf.unpack(packed), jax.grad(total, 1)(jax.jit(step), layers(2)))
+    assert_within_ulps(jf.unpack(packed), jax.grad(total, 1)(jax.jit(step), layers(2)))
 
 
 def test_a_long_chain_needs_no_recursion():
@@ -176,7 +176,7 @@ def test_a_global_norm_of_plain_leaves_is_one_reduction_unless_they_may_be_shard
     grads = layers(10)
     fused, graph, _ = run_passes(optax.tree.norm, grads, passes=("buckets",))
     assert count_ops(graph, "reduce_sum") == 1
-    assert_trees_match(jax.jit(fused)(grads), jax.jit(optax.tree.norm)(grads))
+    assert_within_ulps(jax.jit(fused)(grads), jax.jit(optax.tree.norm)(grads))
     _, graph, _ = run_passes(optax.tree.norm, grads, passes=("buckets",), auto_sharded=True)
     assert count_ops(graph, "reduce_sum") == 20
 
@@ -189,7 +189,7 @@ def test_a_norm_that_is_also_reported_per_leaf_keeps_both():
 
     report = jf.explain(jf.jit(step), jf.pack(layers()))
     assert "batched-reductions" in applied(report.rewrites)
-    assert_trees_match(jf.unpack(jf.jit(step)(jf.pack(layers()))), jax.jit(step)(layers()))
+    assert_within_ulps(jf.unpack(jf.jit(step)(jf.pack(layers()))), jax.jit(step)(layers()))
 
 
 @pytest.mark.parametrize("spare_work", [0, 2**23])
@@ -262,7 +262,7 @@ def test_reading_biases_does_not_cost_a_copy_of_their_bucket():
     program = fused.lower(packed, x).compile().as_text()
     assert f"f32[{bucket.size}]{{0}} parameter(" in program
     assert f"f32[{bucket.size}]{{0}} copy(" not in program
-    assert_trees_match(jf.unpack(fused(packed, x)[0]), jax.jit(step)(params, x)[0])
+    assert_within_ulps(jf.unpack(fused(packed, x)[0]), jax.jit(step)(params, x)[0])
 
 
 def test_a_masked_out_inf_does_not_reach_an_outer_gradient():

@@ -1,6 +1,7 @@
 """Cells, data and checks that the tests of the loops pass share."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,8 @@ import numpy as np
 from jax import lax
 
 from jaxopt_fuse import _ir as ir
-from tests.helpers import assert_trees_match, run_passes
+from tests.helpers import run_passes
+from tests.properties.agreement import assert_agrees
 
 STEPS, BATCH, WIDTH = 4, 3, 8
 
@@ -106,10 +108,17 @@ def rewrite(fun, *args, target="gpu", passes=("loops",), **context):
     return Rewritten(*run_passes(fun, *args, passes=passes, target=target, **context))
 
 
+def assert_same_results(rewritten, fun, *args):
+    """To a few ulp, or else at most twice as far from float64, with the slack of one long sum."""
+    sequences = [x.shape for x in jax.tree.leaves(args) if np.ndim(x) > 2]
+    rows = max((math.prod(shape[:-1]) for shape in sequences), default=0)
+    assert_agrees(rewritten, fun, args, QUICK, rows)
+
+
 def check(fun, *args, **options):
     """Rewrite `fun`, and assert that its results stay the same."""
     result = rewrite(fun, *args, **options)
-    assert_trees_match(evaluate(result.fun, *args), evaluate(fun, *args), rtol=2e-4, atol=2e-5)
+    assert_same_results(result.fun, fun, *args)
     return result
 
 

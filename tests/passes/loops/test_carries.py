@@ -9,8 +9,8 @@ from jax import lax
 
 import jaxopt_fuse as jf
 from jaxopt_fuse._report import hlo
-from tests.helpers import assert_trees_match, kernels
-from tests.passes.loops.checks import QUICK, check, normal, rewrite
+from tests.helpers import kernels
+from tests.passes.loops.checks import QUICK, assert_same_results, check, normal, rewrite
 
 PASSES = ("loops", "buckets")
 PARAMS = [{"w": normal(4, 4, seed=i, scale=0.5), "b": normal(4, seed=i)} for i in range(6)]
@@ -62,9 +62,9 @@ def test_parameters_and_moments_get_matching_buckets():
 
 def test_packed_state_stays_packed_through_the_loop():
     state = PARAMS, TX.init(PARAMS)
-    expected = jax.jit(train)(state, BATCHES)
     assert kernels(jf.jit(train), jf.pack(state), BATCHES) < kernels(jax.jit(train), state, BATCHES)
-    assert_trees_match(jf.unpack(jf.jit(train)(jf.pack(state), BATCHES)), expected, rtol=1e-4)
+    packed = lambda state, batches: jf.unpack(jf.jit(train)(jf.pack(state), batches))
+    assert_same_results(packed, train, state, BATCHES)
 
 
 def test_dtypes_and_weak_types_get_buckets_of_their_own():

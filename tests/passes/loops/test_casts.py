@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jaxopt_fuse as jf
-from tests.helpers import assert_trees_match
+from tests.helpers import assert_within_ulps
 from tests.passes.loops.checks import WIDTH, evaluate, normal, rewrite, with_gradients
 
 W = {name: normal(WIDTH, WIDTH, seed=i, scale=0.2) for i, name in enumerate("xh")}
@@ -60,7 +60,7 @@ def test_other_derivatives_agree(transform):
 
     xs = XS[:32, :, :2]
     actual, expected = (evaluate(transform(jit(loss)), W, xs) for jit in (jf.jit, jax.jit))
-    assert_trees_match(actual, expected, rtol=0.05, atol=0.05)
+    assert_within_ulps(actual, expected, 2 * 2**16)  # two of bfloat16
 
 
 def test_a_stack_of_one_cast_value_is_summed_at_once():

@@ -7,12 +7,12 @@ import pytest
 from jax import lax
 
 from jaxopt_fuse import _ir as ir
-from tests.helpers import assert_trees_match, count_ops
+from tests.helpers import count_ops
 from tests.passes.loops.checks import (
     BATCH,
     WIDTH,
+    assert_same_results,
     check,
-    evaluate,
     lstm,
     lstm_cell,
     lstm_gates,
@@ -260,8 +260,7 @@ def test_a_gradient_that_clips_survives_grad_outside(cell, matmuls):
     model = over_time(cell)
     result = rewrite(model, W, XS)
     assert result.matmuls == matmuls
-    actual, expected = (evaluate(with_gradients(f), W, XS) for f in (result.fun, model))
-    assert_trees_match(actual, expected, rtol=2e-4, atol=2e-5)
+    assert_same_results(with_gradients(result.fun), with_gradients(model), W, XS)
 
 
 @pytest.mark.parametrize(("target", "copies"), [("cpu", 1), ("gpu", 0)])
@@ -284,4 +283,4 @@ def test_a_copied_row_can_be_differentiated_and_mapped():
     w, xs = lstm_weights(), normal(2, 64, BATCH, WIDTH)
     rewritten = rewrite(lstm, w, xs[0], target="cpu").fun
     ours, theirs = (jax.vmap(with_gradients(f), (None, 0)) for f in (rewritten, lstm))
-    assert_trees_match(evaluate(ours, w, xs), evaluate(theirs, w, xs), rtol=2e-4, atol=2e-4)
+    assert_same_results(ours, theirs, w, xs)

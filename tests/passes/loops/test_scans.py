@@ -11,11 +11,12 @@ from jax import lax
 import jaxopt_fuse as jf
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._scan.blocks import scan_blocks
-from tests.helpers import assert_trees_equal, assert_trees_match
+from tests.helpers import assert_trees_equal
 from tests.passes.loops.checks import (
     BATCH,
     STEPS,
     WIDTH,
+    assert_same_results,
     check,
     evaluate,
     lstm,
@@ -164,15 +165,13 @@ def test_inference_and_grad_outside(length):
     xs = normal(length, BATCH, WIDTH)
     result = check(simple, W, xs)
     assert set(result.matmuls) == {1}
-    actual, expected = (evaluate(with_gradients(f), W, xs) for f in (result.fun, simple))
-    assert_trees_match(actual, expected, rtol=2e-4, atol=2e-5)
+    assert_same_results(with_gradients(result.fun), with_gradients(simple), W, xs)
 
 
 def test_second_derivatives_through_a_rewritten_gradient():
     gradient = lambda w, xs: with_gradients(simple)(w, xs)[0]
     result = rewrite(gradient, W, XS[:3])
-    actual, expected = (evaluate(with_gradients(f), W, XS[:3]) for f in (result.fun, gradient))
-    assert_trees_match(actual, expected, rtol=1e-3, atol=1e-4)
+    assert_same_results(with_gradients(result.fun), with_gradients(gradient), W, XS[:3])
 
 
 def test_a_forward_scan_with_two_backward_scans():

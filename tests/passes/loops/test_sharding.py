@@ -11,7 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxopt_fuse import _ir as ir
-from tests.helpers import assert_trees_match
+from tests.helpers import assert_within_ulps
 from tests.passes.loops.checks import QUICK, WIDTH, lstm, lstm_weights, normal, rewrite
 
 STEPS = 4
@@ -46,7 +46,7 @@ def compare(fun, *args, target="cpu"):
     result = rewrite(fun, *args, target=target)
     ours, plain = (jax.jit(f).lower(*args).compile(QUICK) for f in (result.fun, fun))
     actual, expected = ours(*args), plain(*args)
-    assert_trees_match(actual, expected, rtol=2e-4, atol=2e-5)
+    assert_within_ulps(actual, expected, 8)
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert a.sharding.is_equivalent_to(e.sharding, a.ndim)
     return result, collectives(ours), collectives(plain)

@@ -11,10 +11,10 @@ from jax import lax
 from jax.experimental import io_callback
 
 from jaxopt_fuse import _ir as ir
-from tests.helpers import assert_trees_match
 from tests.passes.loops.checks import (
     BATCH,
     WIDTH,
+    assert_same_results,
     check,
     evaluate,
     filled,
@@ -245,9 +245,9 @@ def test_idle_members_leak_no_nan_into_a_second_derivative():
     def penalty(gradients):
         return jax.grad(lambda *args: jnp.mean(gradients(*args)[0][1] ** 2))
 
-    actual, expected = (evaluate(penalty(fun), *args) for fun in (result.fun, model))
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected))
-    assert_trees_match(actual, expected, rtol=1e-2, atol=1e-4)
+    expected = penalty(model)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(evaluate(expected, *args)))
+    assert_same_results(penalty(result.fun), expected, *args)
 
 
 @pytest.mark.parametrize(("steps", "loops"), [(LONG, 4), (3, 0)])
@@ -260,12 +260,12 @@ def test_a_backward_pass_can_be_transposed(steps, loops):
         return jax.vjp(lambda x: lstm(ws[1], lstm(ws[0], x)[1])[1], x)[1](cotangent)[0]
 
     def transposed(fun):
-        return evaluate(lambda y: jax.linear_transpose(jax.jit(fun), x)(y), x)
+        return lambda y: jax.linear_transpose(jax.jit(fun), x)(y)
 
     result = rewrite(pull_back, x)
     assert {"thinned", "wavefront"} & set(result.codes)
     assert sharing(result) == loops
-    assert_trees_match(transposed(result.fun), transposed(pull_back), rtol=2e-4, atol=2e-5)
+    assert_same_results(transposed(result.fun), transposed(pull_back), x)
 
 
 def test_micro_batches_do_not_hold_their_residuals_at_once():
