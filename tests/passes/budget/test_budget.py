@@ -165,7 +165,7 @@ def test_stacked_layers_share_a_budget_in_bytes_and_nest_to_meet_it():
 
         return total(layer(layer(xs)))
 
-    fun, args = jax.grad(loss), (W, normal(2, 125, 256))
+    fun, args = jax.grad(loss), (W, normal(2, 216, 256))
     with pytest.raises(ValueError, match="cannot be met for these 2 scans together") as error:
         budgeted(fun, *args, budget=1000)
     least = least_in(error)

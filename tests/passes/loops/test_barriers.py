@@ -6,6 +6,7 @@ import pytest
 from jax import lax
 
 from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._passes.loops.backends.staged import schedule
 from jaxopt_fuse._target import MOST_STACKED
 from tests.helpers import count_ops
 from tests.passes.loops.checks import (
@@ -150,8 +151,9 @@ def test_the_backward_pass_shares_no_layout_of_the_weights_with_the_forward_pass
     assert weights.isdisjoint(backward)
 
 
-def test_each_backward_loop_stacks_into_a_shape_of_its_own():
+def test_each_backward_loop_stacks_into_a_shape_of_its_own_if_memory_is_short(monkeypatch):
     """XLA makes all empty stacks of one shape at once, and would hold them from the start."""
+    monkeypatch.setattr(schedule, "early_bytes", lambda *args: 2**40)
 
     def model(ws, xs):
         return elman(jnp.sin)(ws[1:], elman(jnp.tanh)(ws[:1], xs))

@@ -191,9 +191,7 @@ def test_the_blocks_of_a_memory_budget_are_rewritten_whole(target):
     w, xs = lstm_weights(64), normal(400, 8, 64)
     result = rewrite(with_gradients(lstm), w, xs, memory_budget="sqrt", target=target)
     assert result.matmuls == [1, 1, 1]
-    # A GPU cuts the backward block up further, for the scratch memory of its weight gradients.
-    inner = [scan for scan in result.block_loops if scan.node not in result.graph.nodes]
-    assert [scan.reverse for scan in inner] == ([] if target == "cpu" else [True])
+    assert all(scan.node in result.graph.nodes for scan in result.block_loops)
 
 
 def test_strict_promotion_and_float64(strict, x64):
