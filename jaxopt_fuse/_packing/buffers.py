@@ -44,12 +44,15 @@ def copy_leaf(leaf: Any) -> Any:
 def in_own_memory(function: Callable[[list[Any]], Any], arrays: list[Any]) -> Any:
     """`function(arrays)`, with its results in the kind of memory that all of `arrays` are in.
 
-    An array that `out_shardings` put on the host has the type of one on the device, so a program
-    would return its results there, or refuse it.
+    A GPU returns results on the device whatever their type. And an array that `out_shardings` put
+    on the host has the type of one on the device, so a program may refuse it.
     """
     first = arrays[0]
+    if is_concrete(first) and jax.typeof(first).memory_space == jax.memory.Space.Host:
+        results = function(jax.device_put(arrays, jax.memory.Space.Device))
+        return jax.device_put(results, jax.memory.Space.Host)
     kind = first.sharding.memory_kind if is_concrete(first) else "device"
-    if kind == "device" or jax.typeof(first).memory_space != jax.memory.Space.Device:
+    if kind == "device":
         return function(arrays)
     results = function([in_memory("device", array) for array in arrays])
     return jax.tree.map(functools.partial(in_memory, kind), results)

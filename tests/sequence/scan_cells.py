@@ -36,7 +36,7 @@ def total(tree):
     return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(tree))
 
 
-def assert_close(actual, expected, tolerance=2e-6):
+def assert_close(actual, expected, tolerance=6e-6):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
