@@ -9,8 +9,9 @@ VENV ?= .venv
 ARGS ?=
 
 RUN := $(VENV)/bin/python
+COMMA := ,
 
-# The JAX extra that suits the first NVIDIA GPU, if there is one. CUDA 13 needs driver 580 and
+# The extra that suits the first NVIDIA GPU, if there is one. CUDA 13 needs driver 580 and
 # compute capability 7.5. `make demo CUDA=` installs for the CPU alone.
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F, 'NR == 1 && $$1 + 0 > 0 { print (($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda13" : "cuda12") }')
@@ -22,6 +23,7 @@ demo: $(VENV)/installed-examples
 	$(RUN) -m examples.train_language_model $(ARGS)
 
 test: $(VENV)/installed-test
+	@command -v g++ >/dev/null || echo "No g++ was found, so generated kernels are tested only on a GPU."
 	$(RUN) -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
 
 # The full-size cases are made for a GPU; without one, run those sized for a CPU.
@@ -37,7 +39,7 @@ clean:
 	rm -rf $(VENV) .mypy_cache .pytest_cache .ruff_cache
 
 $(VENV)/installed-%: pyproject.toml | $(VENV)/bin/pip
-	$(RUN) -m pip install --disable-pip-version-check --quiet --editable ".[$*]" $(if $(CUDA),"jax[$(CUDA)]")
+	$(RUN) -m pip install --disable-pip-version-check --quiet --editable ".[$*$(if $(CUDA),$(COMMA)$(CUDA))]"
 	@touch $@
 
 $(VENV)/bin/pip:

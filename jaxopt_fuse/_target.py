@@ -33,6 +33,10 @@ class Target:
       kernel_seconds: The least that a kernel takes on the device.
       launch_seconds: What the host spends on each iteration of a loop.
       set_up_seconds: What it spends in each call on pointing a kernel at its buffers.
+      clock: Cycles per second.
+      schedulers: How many warps of a processor issue an instruction in one cycle.
+      cycles_per_instruction: Of one thread, most of whose instructions need the one before.
+      cycles_per_wait: For a value to pass between threads.
       launches_loops: Whether the host drives loops, so that fewer iterations and kernels pay.
       launches_kernels: Whether a kernel more costs as much as `launch_bytes` of wasted work.
       splits_sums: Whether XLA shares a sum out among processors, with a buffer for the shares.
@@ -55,6 +59,10 @@ class Target:
     kernel_seconds: float = 2e-6
     launch_seconds: float = 0.0
     set_up_seconds: float = 0.0
+    clock: float = 1.7e9
+    schedulers: int = 4
+    cycles_per_instruction: float = 3.0
+    cycles_per_wait: float = 50.0
     launches_loops: bool = False
     launches_kernels: bool = True
     splits_sums: bool = False
@@ -98,6 +106,13 @@ GPU = Target(
     largest_expanded_matrix=8,
     tiny_outer_loop=LoopSize(rows=1, length=15, reads=2**25),
 )
+
+# What holds of every CUDA card.
+WARP = 32
+LARGEST_BLOCK = 1024
+REGISTERS = 2**16  # for a block
+REGISTERS_PER_THREAD = 255
+STATIC_SHARED_BYTES = 48 << 10
 
 # How XLA's GPU back end cuts up work, on any card.
 MATMUL_TILE = 128
@@ -160,6 +175,14 @@ def locate(shardings: Iterable[Any] = (), chosen: Any = None) -> Target:
             return target
     place = chosen or jax.config.jax_default_device  # type: ignore[attr-defined]
     return _of_device(place if isinstance(place, jax.Device) else jax.local_devices(None, place)[0])
+
+
+def local_architecture() -> str | None:
+    """That of this process's first NVIDIA GPU, if it has one."""
+    try:
+        return _of_device(jax.local_devices(backend="gpu")[0]).architecture
+    except RuntimeError:
+        return None
 
 
 def _of_sharding(sharding: Any) -> Target | None:

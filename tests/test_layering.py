@@ -10,11 +10,12 @@ import jaxopt_fuse as jf
 
 ROOT = pathlib.Path(jf.__file__).parent
 FLOORS = {
-    "_report": 6,
-    "_step": 5,
-    "_optim": 5,
-    "_sequence": 5,
-    "_passes": 4,
+    "_report": 7,
+    "_step": 6,
+    "_optim": 6,
+    "_sequence": 6,
+    "_passes": 5,
+    "_kernels": 4,
     "_scan": 3,
     "_packing": 2,
     "_ir": 1,

@@ -29,7 +29,7 @@ def is_unrolled(text):
 @pytest.mark.parametrize("target", ["cpu", "gpu", "sm_75", "sm_90", "sm_120"])
 @pytest.mark.parametrize("wrap", [jf.jit, lambda *a, **k: jax.jit(jf.rewrite(*a, **k))])
 def test_a_target_changes_the_plan_and_not_the_result(wrap, target):
-    jitted = wrap(returns, target=target)
+    jitted = wrap(returns, target=target, passes=("loops",))
     assert is_unrolled(jitted.lower(XS).as_text()) == (target != "cpu")
     assert_trees_match(jitted(XS), returns(XS))
 

@@ -81,3 +81,14 @@ def on_read_of_deleted(array: Any, refuse: Callable[[], None]) -> None:
     A release that renames the method goes back to its own message.
     """
     vars(array)["_check_if_deleted"] = refuse
+
+
+def is_for_one_device(lowering: Any) -> bool:
+    """Whether a lowering rule is writing code that one device of this process runs as it is."""
+    module = lowering.module_context
+    axes = module.axis_context
+    if module.lowering_parameters.for_export:
+        return False
+    if hasattr(axes, "manual_axes"):  # inside a `shard_map`
+        return set(axes.manual_axes) == set(axes.mesh.axis_names)
+    return getattr(axes, "num_devices", 1) == 1

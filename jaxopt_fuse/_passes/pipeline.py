@@ -11,7 +11,7 @@ from jaxopt_fuse._passes.record import Context, UserError
 
 Pass = Callable[[Graph, Context], Graph]
 
-DEFAULT_PASSES = ("masks", "loops", "buckets")
+DEFAULT_PASSES = ("masks", "loops", "kernels", "buckets")
 
 
 # Masking loops go first, so that they are not taken for RNNs. Loops are cut into blocks before
@@ -41,9 +41,11 @@ def optimize(graph: Graph, passes: Collection[str], context: Context) -> Graph:
         )
         return graph
     context = dataclasses.replace(
-        context, auto_sharded=context.auto_sharded or _is_auto_sharded(graph)
+        context, auto_sharded=context.auto_sharded or _is_auto_sharded(graph), passes=passes
     )
     wanted = {*passes, *(["budget"] if context.memory_budget is not None else [])}
+    if "kernels" in passes and context.target.architecture is not None:
+        wanted.add("loops")  # of which it is a back end
     return _run([name for name in PASSES if name in wanted], graph, context)
 
 

@@ -1,6 +1,7 @@
 """What a pass is told about the program, and where it writes down what it did."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 from jaxopt_fuse._ir import Node, source_line
@@ -20,6 +21,7 @@ class Decision:
     message: str
     source: str  # the user's `file:line`, or ""
     code: str  # a short, stable name for what was done or for the reason
+    listing: str = dataclasses.field(default="", repr=False)  # a generated kernel's source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Context:
       auto_sharded: Whether XLA may partition values in ways that their types do not show.
       donated: The positions of the graph's inputs that the call donates.
       shardings: Where each input lies, or None where that is not known. Empty if none is.
+      passes: Those that are to run.
     """
 
     target: Target = CPU
@@ -38,17 +41,20 @@ class Context:
     memory_budget: int | str | None = None
     donated: tuple[int, ...] = ()
     shardings: tuple[Any, ...] = ()
+    passes: Collection[str] = ()
     pass_name: str = ""
     decisions: list[Decision] = dataclasses.field(default_factory=list)
 
-    def applied(self, node: Node | None, code: str, message: str) -> None:
+    def applied(self, node: Node | None, code: str, message: str, listing: str = "") -> None:
         """Record what was done, at the source line of `node`."""
-        self._record(True, node, code, message)
+        self._record(True, node, code, message, listing)
 
     def declined(self, node: Node | None, code: str, reason: str) -> None:
         """Record why something that looked like a candidate was left alone."""
         self._record(False, node, code, reason)
 
-    def _record(self, applied: bool, node: Node | None, code: str, message: str) -> None:
+    def _record(
+        self, applied: bool, node: Node | None, code: str, message: str, listing: str = ""
+    ) -> None:
         source = "" if node is None else source_line(node)
-        self.decisions.append(Decision(self.pass_name, applied, message, source, code))
+        self.decisions.append(Decision(self.pass_name, applied, message, source, code, listing))

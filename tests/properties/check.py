@@ -159,11 +159,11 @@ def _watching_passes():
     """Yields the passes that apply a rewrite. One that fails raises, instead of being skipped."""
     fired, applied = set(), Context.applied
 
-    def note(context, node, code, message):
+    def note(context, node, code, *details):
         fired.add(context.pass_name)
         if code == "wavefront":
             fired.add("wavefronts")
-        applied(context, node, code, message)
+        applied(context, node, code, *details)
 
     with mock.patch.object(Context, "applied", note), warnings.catch_warnings():
         warnings.filterwarnings("error", "jaxopt_fuse skipped|Some donated buffers")

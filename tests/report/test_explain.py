@@ -163,7 +163,7 @@ def test_stalls_are_listed_with_their_lines_and_nothing_runs():
         lax.map(lambda x: jax.debug.callback(calls.append, x), x[None])
         return lax.fori_loop(0, 3, lambda _, x: x + 1, x)
 
-    report = jf.explain(fun, 1.0)
+    report = jf.explain(jf.jit(fun, passes=("loops",)), 1.0)
     expected = [(kind, line_of(fun, i)) for i, kind in enumerate(["while", "cond", "callback"], 1)]
     assert [(x.kind, x.source) for x in report.stalls] == expected
     assert "MetricLog" in report.advice[0]

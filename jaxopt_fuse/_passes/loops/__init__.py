@@ -11,9 +11,12 @@ import dataclasses
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._passes.loops import thin
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site, Surroundings
+from jaxopt_fuse._passes.loops.backends import kernel
+from jaxopt_fuse._passes.loops.backends.kernel.whiles import run_as_kernel
 from jaxopt_fuse._passes.loops.backends.offer import Offer
 from jaxopt_fuse._passes.loops.choose import choose
 from jaxopt_fuse._passes.record import Context
+from jaxopt_fuse._scan.refusal import Refusal
 
 _LOOPS = "scan", "while"
 
@@ -30,6 +33,7 @@ def _rewrite(graph: ir.Graph, context: Context, around: Surroundings) -> ir.Grap
         return graph
     graph = thin.scan_indexed_arrays(ir.open_calls(graph), context)
     graph = _rewrite_bodies(graph, context, around)
+    graph = _rewrite_whiles(Site(graph, context, around))
     candidates, site = thin.candidates(Site(graph, context, around))
     return _emit(graph, choose(candidates, site))
 
@@ -48,14 +52,30 @@ def _rewrite_bodies(graph: ir.Graph, context: Context, around: Surroundings) -> 
 
     rewritten = ir.rewrite_bodies(graph, rewrite)
     for node in graph.nodes:
-        if node.op == "while":
-            reason = "left a while loop as it is: its number of steps is known only at run time"
-            context.declined(node, "unknown-length", reason)
         for body in (body for body in ir.bodies(node) if body not in entered):
             for inner in filter(lambda inner: inner.op in _LOOPS, ir.walk(body)):
                 code, place = _obstacle(node)
                 context.declined(inner, code, f"left a loop as it is: it is inside {place}")
     return rewritten
+
+
+def _rewrite_whiles(site: Site) -> ir.Graph:
+    """Of all the back ends, only a kernel can take a loop whose length is not known."""
+    editor, context = ir.Editor(site.graph), site.context
+    kernels = dataclasses.replace(context, pass_name=kernel.PASS)
+    for node in (node for node in site.graph.nodes if node.op == "while"):
+        if kernel.PASS in context.passes and site.target.architecture is not None:
+            try:
+                mapping, listing = run_as_kernel(editor, node, site)
+            except Refusal as reason:
+                kernels.declined(node, reason.code, f"made no kernel of a while loop: {reason}")
+            else:
+                note = f"ran a while loop as one kernel, with {mapping}"
+                kernels.applied(node, "one-kernel", note, listing)
+                continue
+        message = "left a while loop as it is: its number of steps is known only at run time"
+        context.declined(node, "unknown-length", message)
+    return editor.finish()
 
 
 def _obstacle(node: ir.Node) -> tuple[str, str]:

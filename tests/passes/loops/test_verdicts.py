@@ -77,12 +77,16 @@ def test_both_passes_of_a_checkpointed_scan_get_one():
 
 def test_the_codes_are_in_the_report():
     report = jf.explain(jf.jit(decay, target="sm_90"), normal(4))
-    assert [x["code"] for x in report.to_dict()["rewrites"]] == ["unrolled"]
+    assert [x["code"] for x in report.to_dict()["rewrites"]] == ["one-kernel"]
 
 
 def test_the_docs_list_the_codes_of_the_source():
     root = pathlib.Path(jf.__file__).parent
-    sources = (path for folder in ("_passes", "_scan") for path in root.glob(f"{folder}/**/*.py"))
+    sources = (
+        path
+        for folder in ("_passes", "_scan", "_kernels")
+        for path in root.glob(f"{folder}/**/*.py")
+    )
     calls = [x for path in sources for x in ast.walk(ast.parse(path.read_text()))]
     words = {x.value for x in calls if isinstance(x, ast.Constant) and isinstance(x.value, str)}
     given = {

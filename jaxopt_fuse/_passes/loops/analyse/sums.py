@@ -45,8 +45,11 @@ class Sums:
         return list(dict.fromkeys([*products, *self.summed]))
 
 
-def find_sums(loop: Loop) -> Sums:
-    """The accumulators of `loop` that can be totalled from nothing larger than activations."""
+def find_sums(loop: Loop, *, by_row: bool = False) -> Sums:
+    """The accumulators of `loop` that can be totalled from values no larger than its activations.
+
+    With `by_row`, from values of any size, before the first of several reductions.
+    """
     additions = {index: added_to(loop, index) for index in range(len(loop.init))}
     accumulators = {index: terms[0] for index, terms in additions.items() if len(terms) == 1}
     state = [value for index, value in enumerate(loop.carry_out) if index not in accumulators]
@@ -54,9 +57,13 @@ def find_sums(loop: Loop) -> Sums:
     movable = {
         index: term
         for index, term in accumulators.items()
-        if all(v.size <= loop.width for v in _trace_back(loop, {index: term}, recurrence).summed)
+        if by_row
+        or all(
+            v.size <= loop.width
+            for v in _trace_back(loop, {index: term}, recurrence, by_row).summed
+        )
     }
-    sums = _trace_back(loop, movable, recurrence)
+    sums = _trace_back(loop, movable, recurrence, by_row)
     passed = set(sums.nodes)
     return dataclasses.replace(sums, nodes=[node for node in loop.body.nodes if node in passed])
 
@@ -78,7 +85,9 @@ def added_to(loop: Loop, index: int) -> list[ir.Value]:
     return terms
 
 
-def _trace_back(loop: Loop, terms: dict[int, ir.Value], recurrence: set[ir.Node]) -> Sums:
+def _trace_back(
+    loop: Loop, terms: dict[int, ir.Value], recurrence: set[ir.Node], by_row: bool
+) -> Sums:
     """Follow `terms` back as far as a sum over time can go. The nodes come in no order."""
     sums = Sums(terms)
     pending = list(terms.values())
@@ -93,7 +102,7 @@ def _trace_back(loop: Loop, terms: dict[int, ir.Value], recurrence: set[ir.Node]
             sums.nodes.append(node)
             if node.op in CONTRACTIONS:
                 sums.contracted += node.inputs[-2:]
-            elif node.op == "reduce_sum":
+            elif node.op == "reduce_sum" and not (by_row and _is_a_sum(node.inputs[0])):
                 sums.summed += node.inputs
             else:
                 scales = scales_of(loop, node)
@@ -133,6 +142,12 @@ def _can_pass(loop: Loop, node: ir.Node) -> bool:
     if node.op == _CAST and result.dtype == jnp.float16 and _is_cast_again(result, loop.body):
         return any(value.dtype == jnp.float16 for value in factors)  # or it is there to clip
     return bool(factors)
+
+
+def _is_a_sum(value: ir.Value) -> bool:
+    while value.node is not None and value.op in LINEAR:
+        value = value.node.inputs[0]
+    return value.op == "reduce_sum"
 
 
 def _is_cast_again(value: ir.Value, body: ir.Graph) -> bool:

@@ -19,6 +19,7 @@ class Offer(NamedTuple):
       notes: For each of `loops`, the verdict's message.
       function: Maps the arrays of `operands` to the results of all of `loops`.
       claims: The memory that it takes from what the loops of a graph share.
+      listing: The source of the kernel that it runs, if it runs one.
     """
 
     loops: Sequence[Loop]
@@ -28,9 +29,12 @@ class Offer(NamedTuple):
     function: Callable[..., list[Any]]
     operands: Sequence[ir.Value]
     claims: Sequence[tuple[Room, Claim]] = ()
+    listing: str = ""
 
 
 class Backend(Protocol):
+    PASS: str  # the name in `passes` that turns it on
+
     def offers(self, pending: Sequence[Candidate], site: Site) -> Iterable[Offer]:
         """Offers for the first of `pending`, which may take in later ones too.
 

@@ -13,6 +13,7 @@ _ELEMENTWISE_KERNELS = 1.5  # in a step: one forward, two backward
 _FUSED_KERNELS = 0.5  # in one of several steps that XLA is free to fuse
 _KERNELS_PER_LOOP = 3
 _KERNELS_FOR_ODD_STEPS = 6
+KERNEL_MARGIN = 2  # on the price of a generated kernel, whose estimate is the roughest
 _STEPS_OF_A_WHILE = 8  # a guess, for a loop whose length is not known
 
 
@@ -28,6 +29,12 @@ def step_seconds(loop: Loop, target: Target) -> float:
     return (
         len(loop.body.outputs) * target.kernel_seconds + moved + _graph_seconds(loop.body, target)
     )
+
+
+def while_step_seconds(step: ir.Graph, target: Target) -> float:
+    """One step of a `while_loop`, after which the host waits to learn whether to go on."""
+    moved = 2 * ir.nbytes(step.outputs) / target.bandwidth
+    return moved + _graph_seconds(step, target) + 2 * _iteration_seconds(target)
 
 
 def step_kernels(loop: Loop) -> float:

@@ -24,6 +24,8 @@ from jaxopt_fuse._scan.blocks import scan_blocks
 from jaxopt_fuse._scan.loop import Loop
 from jaxopt_fuse._scan.refusal import Refusal
 
+PASS = "loops"
+
 # An iteration should keep the device busy for much longer than the host takes to launch it.
 _LAUNCHES_PER_ITERATION = 100 / 3
 _HOST_SHARE = 0.5  # of a loop's time on the device; the rest of the program needs the host too
@@ -38,7 +40,7 @@ def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
     unroll = choose_unroll(loop, site)
     seconds = timing.written_seconds(loop, unroll, site.target)
     notes = [f"unrolled a scan of {loop.length} steps {unroll} times"]
-    function = functools.partial(_run, loop, unroll)
+    function = functools.partial(run_unrolled, loop, unroll)
     yield Offer([loop], seconds, "unrolled", notes, function, loop.operands)
 
 
@@ -106,7 +108,8 @@ def _without_loop(step: Step, reverse: bool, most: int, carry: Any, xs: Any, len
     return carry, jax.tree.map(lambda y: lax.collapse(y, 0, 2), ys)
 
 
-def _run(loop: Loop, unroll: int, *operands: Any) -> list[Any]:
+def run_unrolled(loop: Loop, unroll: int, *operands: Any) -> list[Any]:
+    """The results of `loop` on `operands`."""
     scan = loop.as_scan()
     consts, init, xs = scan.split_inputs(operands)
 
@@ -133,4 +136,7 @@ def _held_bytes(loop: Loop) -> int:
     waits = ir.descendants(loop.body, set(filter(ir.is_float, loop.carry_in)).difference(sums))
     work = (node for node in loop.body.nodes if kind(node) is not Kind.CHEAP)
     early = [x for node in work for x in node.outputs if x in loop.varying and x not in waits]
+    calls = (node for node in loop.body.nodes if node.op != "scan")  # such as a checkpoint
+    inner = (x for node in calls for body in ir.bodies(node) for x in ir.walk(body))
+    early += [x for node in inner if kind(node) is not Kind.CHEAP for x in node.outputs]
     return ir.nbytes([*loop.step_xs, *loop.step_ys, *early])

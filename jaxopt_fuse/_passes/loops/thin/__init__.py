@@ -44,7 +44,8 @@ def candidates(site: Site) -> tuple[list[Candidate], Site]:
     """The scans of `site.graph` in order, and the site with the memory that thinning has freed."""
     pairs = find_pairs(site.graph)
     loops = find_loops(site.graph, pairs, site.context.auto_sharded)
-    refusals = {x.node: why_not_thinned(x, site) for x in loops if has_weights(x)}
+    thins = "loops" in site.context.passes
+    refusals = {x.node: why_not_thinned(x, site) for x in loops if thins and has_weights(x)}
     networks = {node for node, refusal in refusals.items() if refusal is None}
     loops = residuals.shrink_all(loops, pairs, networks, site)
     thinned = [loop for loop in loops if loop.node in networks]

@@ -12,6 +12,8 @@ from jaxopt_fuse._passes.loops.backends.unrolled import choose_unroll
 from jaxopt_fuse._passes.loops.thin import Candidate
 from jaxopt_fuse._scan.refusal import Refusal
 
+PASS = "loops"
+
 
 def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
     loop = pending[0].loop

@@ -15,6 +15,8 @@ from jaxopt_fuse._passes.loops.backends.timing import stage_seconds
 from jaxopt_fuse._passes.loops.thin import Candidate
 from jaxopt_fuse._scan.derivatives import with_derivative_of
 
+PASS = "loops"
+
 
 def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
     loop, plan, _, refusal = pending[0]

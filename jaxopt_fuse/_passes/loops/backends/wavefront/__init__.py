@@ -15,6 +15,8 @@ from jaxopt_fuse._passes.loops.backends.wavefront.schedule import schedule_wavef
 from jaxopt_fuse._passes.loops.thin import Candidate
 from jaxopt_fuse._scan.loop import Loop
 
+PASS = "loops"
+
 _MARGIN = 1.05  # on its price, since it is much more code for an estimated gain
 
 

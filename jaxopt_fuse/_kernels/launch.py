@@ -1,0 +1,141 @@
+"""Calls a kernel where a program is compiled for one NVIDIA GPU, and a plain function elsewhere.
+
+XLA's call for PTX has no derivative, batching or partitioning rule, and cannot be exported. So a
+primitive stands for both, and every transformation sees only the plain function.
+"""
+
+import functools
+import hashlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxopt_fuse._host.warn import warn_caller
+from jaxopt_fuse._ir.versions import is_for_one_device
+from jaxopt_fuse._kernels.nvrtc import compile_to_ptx
+from jaxopt_fuse._kernels.source import NAME, Kernel
+from jaxopt_fuse._scan.derivatives import jvp_by
+from jaxopt_fuse._target import local_architecture
+
+Function = Callable[..., Sequence[Any]]
+
+_TARGET = "__gpu$xla.gpu.ptx"
+_PROBE = Kernel(
+    f'extern "C" __global__ void {NAME}(const int* x, int* y) {{ *y = *x + 1; }}', 1, 1, 0, 0, 0
+)
+_has_warned = threading.Event()
+
+
+def launch(kernel: Kernel, plain: Function, avals: Sequence[Any], *operands: Any) -> list[Any]:
+    """`plain(*operands)`, whose results have the types `avals`, by `kernel` if that can be."""
+    return loop_kernel.bind(*operands, kernel=kernel, plain=_Plain(plain), avals=tuple(avals))
+
+
+def is_usable() -> bool:
+    """False, after one warning, if this process has a GPU on which kernels don't run."""
+    if local_architecture() is not None and (problem := _problem()) is not None:
+        _warn(problem)
+        return False
+    return True
+
+
+@functools.cache
+def _problem() -> str | None:
+    """A driver that refuses the PTX would say so only once the user's program is running."""
+    try:
+        with jax.core.eval_context():
+            config = _config(_PROBE)
+            x = jax.device_put(np.int32(1), jax.local_devices(backend="gpu")[0])
+            call = jax.ffi.ffi_call(
+                _TARGET, x, custom_call_api_version=2, legacy_backend_config=config
+            )
+            return None if int(jax.jit(call)(x)) == 2 else "a trial kernel gave a wrong result"
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def _warn(problem: str) -> None:
+    if not _has_warned.is_set():
+        _has_warned.set()
+        warn_caller(
+            f"jaxopt_fuse cannot run generated kernels ({problem}), so it unrolls loops instead, "
+            "which is slower. Install NVRTC with `pip install 'jaxopt-fuse[cuda12]'` or "
+            "`[cuda13]`, to match JAX, and use a driver that is no older than it. To silence this, "
+            'leave "kernels" out of `passes`.'
+        )
+
+
+def _config(kernel: Kernel) -> str:
+    """Each source gets a name of its own, so that a profile and XLA's caches tell them apart."""
+    name = f"{NAME}_{hashlib.sha256(kernel.source.encode()).hexdigest()[:12]}"
+    source = kernel.source.replace(f" {NAME}(", f" {name}(", 1)
+    data = "\\" + compile_to_ptx(source, local_architecture() or "").hex("\\")
+    sizes = {"grid_x": kernel.blocks, "block_x": kernel.block_size, "shared_mem_bytes": 0}
+    sizes |= dict.fromkeys(("grid_y", "grid_z", "block_y", "block_z"), 1)
+    fields = ", ".join(f"{key} = {size}" for key, size in sizes.items())
+    return f'{{name = "{name}", kernel_type = "ptx", kernel_data = "{data}", {fields}}}'
+
+
+class _Plain:
+    """Keeps a function's address out of a printed jaxpr."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        return list(self.function(*operands))
+
+    def __repr__(self) -> str:
+        return "<loop>"
+
+
+def _lower_plain(context: Any, *operands: Any, plain: _Plain, **_: Any) -> Any:
+    return mlir.lower_fun(plain, multiple_results=True)(context, *operands)
+
+
+def _lower_for_cuda(context: Any, *operands: Any, kernel: Kernel, **params: Any) -> Any:
+    if is_for_one_device(context) and local_architecture() is not None and is_usable():
+        try:
+            config = _config(kernel)
+        except RuntimeError as error:
+            _warn(str(error))
+        else:
+            lower = jax.ffi.ffi_lowering(_TARGET, api_version=2, backend_config=config)
+            return lower(context, *operands)
+    return _lower_plain(context, *operands, **params)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, plain: _Plain, **_: Any) -> Any:
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    return jvp_by(plain, primals, moving)
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, plain: _Plain, **_: Any) -> list[Any]:
+    linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+
+    def of_linear(given: dict[int, Any]) -> list[Any]:
+        return plain(*(given.get(i, x) for i, x in enumerate(operands)))
+
+    (found,) = jax.linear_transpose(of_linear, linear)(list(map(ad.instantiate_zeros, cotangents)))
+    return [found.get(i) for i in range(len(operands))]
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[Any], *, plain: _Plain, **_: Any) -> Any:
+    results = jax.vmap(plain, tuple(axes))(*operands)
+    return results, [0] * len(results)
+
+
+loop_kernel = Primitive("loop_kernel")
+loop_kernel.multiple_results = True
+loop_kernel.def_impl(lambda *operands, plain, **_: plain(*operands))
+loop_kernel.def_abstract_eval(lambda *operands, avals, **_: list(avals))
+mlir.register_lowering(loop_kernel, _lower_plain)
+mlir.register_lowering(loop_kernel, _lower_for_cuda, platform="cuda")
+ad.primitive_jvps[loop_kernel] = _jvp
+ad.primitive_transposes[loop_kernel] = _transpose
+batching.primitive_batchers[loop_kernel] = _batch

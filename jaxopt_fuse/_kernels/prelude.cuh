@@ -1,0 +1,130 @@
+// What generated kernels share. Each function gives what JAX gives, also at the edges of its type.
+
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define FUNCTION __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+template <class To, class From> FUNCTION To bits_as(From x) {
+  To y;
+  memcpy(&y, &x, sizeof y);
+  return y;
+}
+
+// Half-precision numbers are u16 in memory, and floats that have been rounded in between.
+#ifdef __CUDACC__
+FUNCTION float from_f16(u16 x) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));
+  return y;
+}
+FUNCTION u16 to_f16(float x) {
+  u16 y;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  return y;
+}
+#endif
+FUNCTION float from_bf16(u16 x) { return bits_as<float>((u32)x << 16); }
+FUNCTION u16 to_bf16(float x) {
+  const u32 bits = bits_as<u32>(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+FUNCTION float round_f16(float x) { return from_f16(to_f16(x)); }
+FUNCTION float round_bf16(float x) { return from_bf16(to_bf16(x)); }
+
+template <class T> FUNCTION int clamp_index(T i, int last) {
+  return i < 0 ? 0 : (i64)i > last || (i64)i < 0 ? last : (int)i;
+}
+
+// The total order of floats, in which -0 is below 0 and NaNs are at the ends.
+template <class T> FUNCTION T rank_of(T x) { return x; }
+FUNCTION i32 rank_of(float x) { return bits_as<i32>(x) ^ u32(bits_as<i32>(x) >> 31) >> 1; }
+FUNCTION i64 rank_of(double x) { return bits_as<i64>(x) ^ u64(bits_as<i64>(x) >> 63) >> 1; }
+
+// A NaN wins.
+template <class T> FUNCTION T maximum(T a, T b) {
+  return a != a || (b == b && rank_of(a) > rank_of(b)) ? a : b;
+}
+template <class T> FUNCTION T minimum(T a, T b) {
+  return a != a || (b == b && rank_of(a) < rank_of(b)) ? a : b;
+}
+#if __CUDA_ARCH__ >= 800
+FUNCTION float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+FUNCTION float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+template <class T> FUNCTION T sign_of(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x; }
+template <class T> FUNCTION T logistic(T x) { return T(1) / (T(1) + exp(-x)); }
+
+// Integers wrap around, and no division or shift is undefined.
+template <class T> struct Limits {
+  static constexpr int bits = 8 * sizeof(T);
+  static constexpr bool is_signed = T(-1) < T(0);
+  static constexpr T most = T(~0ull >> (64 - bits + is_signed));
+  static constexpr T least = T(~most);
+};
+template <class T> FUNCTION T plus(T a, T b) { return T((u64)a + (u64)b); }
+template <class T> FUNCTION T minus(T a, T b) { return T((u64)a - (u64)b); }
+template <class T> FUNCTION T times(T a, T b) { return T((u64)a * (u64)b); }
+template <class T> FUNCTION T negated(T a) { return minus(T(0), a); }
+template <class T> FUNCTION T quotient(T a, T b) {
+  return b == 0 ? T(-1) : Limits<T>::is_signed && b == T(-1) ? negated(a) : T(a / b);
+}
+template <class T> FUNCTION T remainder_of(T a, T b) {
+  return b == 0 ? a : Limits<T>::is_signed && b == T(-1) ? T(0) : T(a % b);
+}
+template <class T> FUNCTION u64 zero_extended(T a) { return (u64)a & ~0ull >> (64 - Limits<T>::bits); }
+template <class T> FUNCTION T shift_left(T a, T n) {
+  return zero_extended(n) < Limits<T>::bits ? T((u64)a << n) : T(0);
+}
+template <class T> FUNCTION T shift_right_logical(T a, T n) {
+  return zero_extended(n) < Limits<T>::bits ? T(zero_extended(a) >> n) : T(0);
+}
+template <class T> FUNCTION T shift_right_arithmetic(T a, T n) {
+  const int spare = 64 - Limits<T>::bits;
+  const int count = zero_extended(n) < Limits<T>::bits ? (int)n : Limits<T>::bits - 1;
+  return T((i64)((u64)a << spare) >> spare >> count);
+}
+template <class T, class Float> FUNCTION T saturated(Float x) {
+  if (x != x) return 0;
+  return x >= Float(Limits<T>::most) ? Limits<T>::most : x <= Float(Limits<T>::least) ? Limits<T>::least : T(x);
+}
+
+// The value of `x` in the lane whose number differs from this one's in the bits of `mask`.
+template <class T> FUNCTION T exchanged(T x, int mask) { return T(__shfl_xor_sync(~0u, +x, mask)); }
+
+FUNCTION u64 swapped_halves(u64 x) { return x << 32 | x >> 32; }
+
+// Threefry-2x32 with 20 rounds (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3"). A key
+// and a result hold their first word in the low half, as in memory. A counter holds it in the high.
+FUNCTION u64 threefry(u64 key, u64 counter) {
+  const u32 words[3] = {u32(key), u32(key >> 32), u32(key) ^ u32(key >> 32) ^ 0x1BD11BDAu};
+  const int turns[8] = {13, 15, 26, 6, 17, 29, 16, 24};
+  u32 a = u32(counter >> 32) + words[0], b = u32(counter) + words[1];
+  UNROLL for (int group = 1; group <= 5; ++group) {
+    UNROLL for (int round = 0; round < 4; ++round) {
+      const int by = turns[(group - 1) % 2 * 4 + round];
+      a += b;
+      b = (b << by | b >> (32 - by)) ^ a;
+    }
+    a += words[group % 3];
+    b += words[(group + 1) % 3] + group;
+  }
+  return (u64)b << 32 | a;
+}
+template <class T> FUNCTION T random_bits(u64 key, u64 counter) {
+  const u64 both = threefry(key, counter);
+  return sizeof(T) == 8 ? T(swapped_halves(both)) : T(both ^ both >> 32);
+}

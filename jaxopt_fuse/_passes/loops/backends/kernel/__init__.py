@@ -1,0 +1,59 @@
+"""Runs a whole loop as one generated kernel, on an NVIDIA GPU."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jaxopt_fuse._kernels.launch import is_usable
+from jaxopt_fuse._passes.loops.analyse.surroundings import Site
+from jaxopt_fuse._passes.loops.backends.kernel.call import Call
+from jaxopt_fuse._passes.loops.backends.kernel.sums import split_sums
+from jaxopt_fuse._passes.loops.backends.offer import Offer
+from jaxopt_fuse._passes.loops.backends.timing import KERNEL_MARGIN
+from jaxopt_fuse._passes.loops.thin import Candidate
+from jaxopt_fuse._scan.loop import Loop
+from jaxopt_fuse._scan.refusal import Refusal
+
+PASS = "kernels"
+
+
+def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
+    loop, plan = pending[0].loop, pending[0].plan
+    if site.target.architecture is None or loop.length < 2:
+        return
+    if plan is not None and loop.is_differentiated:
+        raise Refusal("network-in-training", "a network in training gains more from large matmuls")
+    call, function = _fastest(loop, site)
+    if not is_usable():
+        raise Refusal("no-compiler", "generated kernels don't run in this process")
+    seconds = KERNEL_MARGIN * (loop.length * call.mapped.step_seconds + site.target.kernel_seconds)
+    note = f"ran a scan of {loop.length} steps as one kernel, with {call.mapped.description}"
+    yield Offer(
+        [loop],
+        seconds,
+        "one-kernel",
+        [note],
+        function,
+        loop.operands,
+        listing=call.mapped.kernel.source,
+    )
+
+
+def _fastest(loop: Loop, site: Site) -> tuple[Call, Callable[..., list[Any]]]:
+    """The step as written, or with its sums over rows taken after the loop."""
+    if loop.node.effects:
+        raise Refusal("has-effects", "its step has side effects, which a kernel cannot have")
+    options: list[tuple[Call, Callable[..., list[Any]]]] = []
+    split = split_sums(loop)
+    if split is not None and split.stacked_bytes <= site.around.spare_for(loop):
+        with contextlib.suppress(Refusal):
+            call = Call(split.inner, site)
+            options.append((call, functools.partial(split.run, call)))
+    try:
+        call = Call(loop, site)
+        options.insert(0, (call, call))
+    except Refusal:
+        if not options:
+            raise
+    return min(options, key=lambda option: option[0].mapped.step_seconds)

@@ -1,0 +1,45 @@
+"""A `while_loop` as one kernel, in which each row stops on its own."""
+
+import functools
+from typing import Any
+
+from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._kernels.launch import is_usable, launch
+from jaxopt_fuse._kernels.mapping import map_step
+from jaxopt_fuse._kernels.step import Step
+from jaxopt_fuse._passes.loops.analyse.surroundings import Site
+from jaxopt_fuse._passes.loops.backends import timing
+from jaxopt_fuse._passes.loops.backends.kernel.call import require_whole
+from jaxopt_fuse._scan.linalg import expand_linalg
+from jaxopt_fuse._scan.refusal import Refusal
+
+
+def run_as_kernel(editor: ir.Editor, node: ir.Node, site: Site) -> tuple[str, str]:
+    """Replace `node`, and return the mapping and the source; or raise a `Refusal`."""
+    if node.effects:
+        raise Refusal("has-effects", "its step has side effects, which a kernel cannot have")
+    require_whole([*node.inputs, *node.outputs], site)
+    test, body = ir.body(node.params["cond_jaxpr"]), ir.body(node.params["body_jaxpr"])
+    first = node.params["cond_nconsts"]
+    second = first + node.params["body_nconsts"]
+    expanded = expand_linalg(body, site.target.largest_expanded_matrix)
+
+    def both(*operands: Any) -> list[Any]:
+        goes_on = ir.emit(test, *operands[:first], *operands[second:])
+        return [*ir.emit(expanded, *operands[first:]), *goes_on]
+
+    graph = ir.trace(both, *(value.aval for value in (*test.inputs[:first], *body.inputs)))
+    step = Step.of(graph, second, len(node.outputs), None, reverse=False)
+    mapped = map_step(step, site.target)
+    if timing.KERNEL_MARGIN * mapped.step_seconds > timing.while_step_seconds(graph, site.target):
+        raise Refusal("no-gain", "a kernel of its own would not be faster")
+    if not is_usable():
+        raise Refusal("no-compiler", "generated kernels don't run in this process")
+
+    def plain(*operands: Any) -> Any:
+        return ir.bind(node, *operands[len(step.tables) :])
+
+    avals, tables = [value.aval for value in node.outputs], [table.data for table in step.tables]
+    call = functools.partial(launch, mapped.kernel, plain, avals, *tables)
+    editor.replace(node.outputs, editor.call(call, *node.inputs, like=node))
+    return mapped.description, mapped.kernel.source
