@@ -18,6 +18,7 @@ from tqdm import tqdm
 import jaxopt_fuse as jf
 from examples.benchmarks.footprint import footprint
 from examples.models.rnn import LayerNormLSTMCell, RNNLanguageModel
+from examples.models.ssm import StateSpaceLanguageModel
 from examples.models.transformer import GPT
 from examples.text import Alphabet, TextError, load_text
 
@@ -106,6 +107,8 @@ def initial_state(options: argparse.Namespace, vocabulary: int) -> TrainState:
     model: nn.Module
     if options.model in CELLS:
         model = RNNLanguageModel(vocabulary, options.width, CELLS[options.model], options.layers)
+    elif options.model == "ssm":
+        model = StateSpaceLanguageModel(vocabulary, options.width, options.layers)
     else:
         model = GPT(vocabulary, options.length, options.width, options.layers, HEADS)
     tx = optax.chain(optax.clip_by_global_norm(1.0), OPTIMIZERS[options.optimizer])
@@ -174,7 +177,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--text", metavar="FILE", help="what to train on (default: Python's help topics)")
     add("--encoding", help="the file's encoding (default: detect it)")
-    add("--model", choices=[*CELLS, "transformer"], default="lstm", help="default: lstm")
+    add("--model", choices=[*CELLS, "ssm", "transformer"], default="lstm", help="default: lstm")
     add("--optimizer", choices=OPTIMIZERS, default="adamw", help="default: adamw")
     for name, default, meaning in [
         ("--steps", 300, "steps in each run"),

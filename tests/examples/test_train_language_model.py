@@ -18,6 +18,12 @@ def test_both_runs_learn_the_same(tmp_path, capsys):
     assert "déjà" in capsys.readouterr().out.split("writes:")[1]
 
 
+def test_a_state_space_model_learns_the_same():
+    baseline, ours = main([*SMALL, "--steps", "40", "--model", "ssm"])
+    np.testing.assert_allclose(ours.losses, baseline.losses, rtol=1e-3)
+    assert ours.losses[-10:].mean() < ours.losses[0] - 0.5
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
