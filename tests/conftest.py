@@ -1,5 +1,6 @@
 """Settings that every test shares."""
 
+import importlib.util
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -9,6 +10,7 @@ import pytest
 
 from jaxopt_fuse._ir import verify_rewrite
 from jaxopt_fuse._passes import pipeline
+from tests.kernels import host
 
 jax.config.update("jax_num_cpu_devices", 4)
 # A GPU's default float32 matmul keeps ten bits, which would hide real disagreements.
@@ -39,4 +41,18 @@ def rewrite_tiny_loops(monkeypatch):
 def on_cpu():
     """For a test of what only a CPU does the same way twice, or does as the program says."""
     with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
+def kernels_run():
+    """Generated kernels are launched on a GPU. Anywhere else, they run on the host."""
+    if jax.default_backend() == "gpu":
+        yield
+        return
+    if host.COMPILER is None:
+        pytest.skip("running kernels without a GPU needs a C++ compiler: install g++")
+    if importlib.util.find_spec("cuda") is None:
+        pytest.skip("compiling kernels needs NVRTC, which this platform has no package for")
+    with host.kernels_on_the_host():
         yield

@@ -58,6 +58,7 @@ PROGRAMS = {
     "staged": (network, "thinned"),
     "packed": (many_leaves, "packed-carry"),
     "unrolled": (running_maximum, "unrolled"),
+    "kernel": (running_maximum, "one-kernel"),
 }
 
 
@@ -66,11 +67,13 @@ def run(request, monkeypatch):
     """Gives the program as written and as only this back end runs it, with their arguments."""
     monkeypatch.setattr(backends, "BACKENDS", (request.param,))
     model, code = PROGRAMS[request.param.__name__.split(".")[-1]]
+    if request.param.PASS == "kernels":
+        request.getfixturevalue("kernels_run")
 
     def run(steps=STEPS, reverse=False):
         fun = functools.partial(model, functools.partial(lax.scan, reverse=reverse))
         args = normal(8, 8, scale=0.3), normal(steps, 3, 8)
-        result = rewrite(fun, *args)
+        result = rewrite(fun, *args, target="sm_90", passes=("loops", "kernels"))
         assert code in result.codes
         return result.fun, fun, args
 

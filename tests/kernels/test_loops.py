@@ -1,0 +1,126 @@
+"""The forms of loop that become kernels, and those that don't."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxopt_fuse as jf
+from examples.models.simulations import cart_pole, van_der_pol
+from tests.helpers import assert_trees_match
+from tests.kernels.checks import check, forced, leaky
+from tests.passes.loops.checks import lstm, lstm_weights, normal, rewrite, with_gradients
+
+
+def kernel_verdicts(fun, *args, target="sm_90"):
+    decisions = rewrite(fun, *args, target=target, passes=("loops", "kernels")).decisions
+    return [x for x in decisions if x.pass_name == "kernels"]
+
+
+@pytest.mark.parametrize(("steps", "rows"), [(2, 1), (37, 33), (67, 130)])
+def test_any_length_and_any_number_of_rows(steps, rows):
+    check(leaky, normal(rows, scale=0.3), normal(steps, rows))
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_carries_that_swap_stay_or_are_replaced(threads):
+    def fun(w, xs):
+        def step(carry, x):
+            a, b, same, _ = carry
+            return (b + x, a[:, ::-1], same, w), a * carry[3]
+
+        return lax.scan(step, (w, 2 * w, 3 * w, 4 * w), xs)
+
+    check(fun, normal(5, 3), normal(7, 5, 3), threads=threads)
+
+
+def test_the_gradient_of_shared_weights_keeps_the_rows_apart():
+    fun = with_gradients(lambda w, xs: leaky(jnp.tanh(w), xs))
+    result = check(fun, normal(3), normal(9, 40, 3), threads=1, atol=1e-4)
+    assert all("120 rows" in x.message for x in result.decisions if x.code == "one-kernel")
+
+
+def test_a_fori_loop():
+    fun = lambda xs: lax.fori_loop(0, 9, lambda i, h: jnp.sin(h) + i * xs[8 - i], xs[0])
+    check(fun, normal(9, 5))
+
+
+def test_lengths():
+    def fun(w, xs):
+        step = lambda h, x: (jnp.tanh(w * h + x),) * 2
+        return jf.scan(step, jnp.zeros_like(xs[0]), xs, lengths=jnp.array([0, 40, 7]))
+
+    args = normal(4), normal(40, 3, 4)
+    with forced():
+        ours = jf.jit(with_gradients(fun), target="sm_90")
+        assert "loop_kernel" in str(ours.trace(*args).jaxpr)
+        assert_trees_match(ours(*args), jax.jit(with_gradients(fun))(*args), atol=1e-4)
+
+
+def test_the_blocks_of_a_budget():
+    args = normal(4, scale=0.3), normal(64, 3, 4)
+    fun = jax.grad(lambda w, xs: jnp.sum(leaky(w, xs)[0]))
+    with forced():
+        ours = jf.jit(fun, target="sm_90", memory_budget="sqrt")
+        assert {"cut-into-blocks", "one-kernel"} <= {
+            x.code for x in jf.explain(ours, *args).rewrites
+        }
+        assert_trees_match(ours(*args), jax.jit(fun)(*args), atol=1e-5)
+
+
+@pytest.mark.parametrize("threads", [1, 32])
+def test_each_row_of_a_while_loop_stops_on_its_own(threads):
+    def collatz(n):
+        step = lambda s: (jnp.where(s[0] % 2, 3 * s[0] + 1, s[0] // 2), jnp.roll(s[1], 1) + s[0])
+        return lax.while_loop(lambda s: s[0] != 1, step, (n, jnp.arange(3)))
+
+    check(jax.vmap(collatz), np.arange(1, 40, dtype=np.int32), threads=threads)
+
+
+def test_a_carry_that_the_test_does_not_read_stops_with_its_row():
+    halvings = lambda x: lax.while_loop(lambda s: s[0] > 1, lambda s: (s[0] / 2, s[1] + 1), (x, 0))
+    check(jax.vmap(halvings), np.float32([1, 9, 100, 3]))
+    grown = lambda x, n: lax.fori_loop(0, n, lambda _, x: 1.5 * x + 1, x)
+    check(jax.vmap(grown), normal(5, 2), np.arange(5, dtype=np.int32))
+
+
+def test_an_adaptive_solver():
+    check(jax.vmap(lambda x: van_der_pol(x, 1.0)), np.float32([0.5, 1, 4]), atol=1e-4)
+
+
+@pytest.mark.parametrize("threads", [1, 32])
+def test_a_rollout(threads):
+    fun = jax.vmap(lambda policy, key: cart_pole(policy, key, 30), (None, 0))
+    policy = normal(4, 6), normal(6), normal(6, 2)
+    check(fun, policy, jax.random.split(jax.random.key(0), 3), threads=threads)
+
+
+def scanning(step):
+    return lambda xs: lax.scan(lambda h, x: (step(h + x), None), xs[0], xs)[0]
+
+
+@pytest.mark.parametrize(
+    ("step", "shape", "code", "named"),
+    [
+        (jnp.sort, (8, 4), "unknown-operation", "sort"),
+        (lambda h: h.at[h.argmax()].apply(jnp.sin), (8,), "unknown-operation", "scatter"),
+        (lambda h: jnp.exp(1j * h).real, (8,), "unknown-dtype", "complex64"),
+        (lambda h: jax.debug.callback(id, h) or h, (8,), "has-effects", "side effects"),
+        (jax.nn.softmax, (2**20,), "large-row", "1,048,576"),
+        (lambda h: jnp.tanh(h @ jnp.ones((512, 512))), (4, 512), "large-row", "262,144"),
+    ],
+)
+def test_a_refusal_names_its_cause(step, shape, code, named):
+    (verdict,) = kernel_verdicts(scanning(step), jax.ShapeDtypeStruct((100, *shape), "float32"))
+    assert (verdict.applied, verdict.code) == (False, code) and named in verdict.message
+
+
+def test_a_network_in_training_keeps_its_large_matmuls():
+    verdicts = kernel_verdicts(with_gradients(lstm), lstm_weights(), normal(64, 8, 8))
+    assert verdicts and not any(x.applied for x in verdicts)
+
+
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+def test_only_a_cuda_architecture_gets_kernels(target):
+    assert not kernel_verdicts(leaky, normal(8), normal(100, 8), target=target)
