@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
 from jax.extend.source_info_util import SourceInfo
 
@@ -92,3 +93,11 @@ def is_for_one_device(lowering: Any) -> bool:
     if hasattr(axes, "manual_axes"):  # inside a `shard_map`
         return set(axes.manual_axes) == set(axes.mesh.axis_names)
     return getattr(axes, "num_devices", 1) == 1
+
+
+def expansion(op: str, params: Mapping[str, Any]) -> Callable[..., list[Any]] | None:
+    """What a primitive that JAX 0.12 keeps whole until lowering, such as `searchsorted`, does."""
+    whole: Any = params.get("_prim")
+    if op != "call_hi_primitive" or not hasattr(whole, "expand"):
+        return None
+    return lambda *operands: jax.tree.leaves(whole.expand(*whole.in_tree.unflatten(operands)))

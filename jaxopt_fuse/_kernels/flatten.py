@@ -1,7 +1,7 @@
 """Writes a step without calls, branches or inner loops, in the operations that have rules."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir.primitives import CALLS
+from jaxopt_fuse._ir.versions import expansion
 from jaxopt_fuse._scan.refusal import Refusal
 
 _MOST_OPERATIONS = 3000
@@ -30,10 +31,14 @@ def count_operations(graph: ir.Graph) -> int:
 
 
 def _bodies(node: ir.Node) -> Sequence[ir.Graph]:
-    """An inner loop may have become a kernel already. Its body is then the loop it stands for."""
-    if node.op == "loop_kernel":
-        return [ir.trace(node.params["plain"], *(value.aval for value in node.inputs))]
+    if (function := _stands_for(node)) is not None:
+        return [ir.trace(function, *(value.aval for value in node.inputs))]
     return ir.bodies(node)
+
+
+def _stands_for(node: ir.Node) -> Callable[..., Sequence[Any]] | None:
+    """An inner loop may have become a kernel already."""
+    return node.params["plain"] if node.op == "loop_kernel" else expansion(node.op, node.params)
 
 
 def _run(graph: ir.Graph, *arguments: Any) -> list[Any]:
@@ -51,7 +56,7 @@ def _run(graph: ir.Graph, *arguments: Any) -> list[Any]:
 def _apply(node: ir.Node, operands: list[Any]) -> Sequence[Any]:
     if node.effects:
         raise Refusal("has-effects", "its step has side effects, which a kernel cannot have")
-    if node.op in {*CALLS, "loop_kernel"} - {"shard_map"}:
+    if (node.op in CALLS and node.op != "shard_map") or _stands_for(node):
         return _run(_bodies(node)[0], *operands)
     if node.op == "optimization_barrier":  # a kernel computes each value once in any case
         return operands

@@ -45,6 +45,13 @@ def test_an_export_holds_the_plain_loop():
         assert_trees_match(exported.call(*ARGS), leaky(*ARGS), atol=1e-5)
 
 
+def test_the_plain_loop_may_hold_what_jax_expands_late():
+    fun = lambda xs: lax.scan(lambda h, x: (h + jnp.searchsorted(x, h), h), xs[0], xs)
+    assert listings(ours(fun), ARGS[1][:, 0])
+    exported = jax.export.export(ours(fun), platforms=["cuda"])(ARGS[1][:, 0])
+    assert "stablehlo.while" in exported.mlir_module()
+
+
 def test_a_linear_loop_can_be_transposed():
     fun = lambda xs: lax.scan(lambda h, x: (0.5 * h + x,) * 2, jnp.zeros((4, 8)), xs)[1]
     assert listings(ours(fun), ARGS[1])
