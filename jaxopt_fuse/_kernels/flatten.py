@@ -17,15 +17,20 @@ _MOST_OPERATIONS = 3000
 
 def flatten(graph: ir.Graph) -> ir.Graph:
     """The same function. Raises a `Refusal` if it would be too long, or has no fixed length."""
-    if count_operations(graph) > _MOST_OPERATIONS:
+    if _count_operations(graph) > _MOST_OPERATIONS:
         raise Refusal("large-step", f"its step has over {_MOST_OPERATIONS} operations for a kernel")
     return ir.trace(functools.partial(_run, graph), *(value.aval for value in graph.inputs))
 
 
-def count_operations(graph: ir.Graph) -> int:
+def require_no_effects(node: ir.Node) -> None:
+    if node.effects:
+        raise Refusal("has-effects", "its step has side effects, which a kernel cannot have")
+
+
+def _count_operations(graph: ir.Graph) -> int:
     def count(node: ir.Node) -> int:
         copies = node.params["length"] if node.op == "scan" else 1
-        return copies * sum(map(count_operations, _bodies(node))) or 1
+        return copies * sum(map(_count_operations, _bodies(node))) or 1
 
     return sum(map(count, graph.nodes))
 
@@ -54,8 +59,7 @@ def _run(graph: ir.Graph, *arguments: Any) -> list[Any]:
 
 
 def _apply(node: ir.Node, operands: list[Any]) -> Sequence[Any]:
-    if node.effects:
-        raise Refusal("has-effects", "its step has side effects, which a kernel cannot have")
+    require_no_effects(node)
     if (node.op in CALLS and node.op != "shard_map") or _stands_for(node):
         return _run(_bodies(node)[0], *operands)
     if node.op == "optimization_barrier":  # a kernel computes each value once in any case

@@ -20,6 +20,7 @@ from jaxopt_fuse._ir.versions import is_for_one_device
 from jaxopt_fuse._kernels.nvrtc import compile_to_ptx
 from jaxopt_fuse._kernels.source import NAME, Kernel
 from jaxopt_fuse._scan.derivatives import jvp_by
+from jaxopt_fuse._scan.refusal import Refusal
 from jaxopt_fuse._target import local_architecture
 
 Function = Callable[..., Sequence[Any]]
@@ -42,6 +43,11 @@ def is_usable() -> bool:
         _warn(problem)
         return False
     return True
+
+
+def require_usable() -> None:
+    if not is_usable():
+        raise Refusal("no-compiler", "generated kernels don't run in this process")
 
 
 @functools.cache

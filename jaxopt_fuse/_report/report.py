@@ -18,8 +18,8 @@ class Report(Findings):
     Attributes:
         function: The function's name.
         device: The kind of device that it was compiled for.
-        rewrites: Each decision of a pass: `.pass_name`, `.applied`, `.code`, `.message` and
-            `.source`.
+        rewrites: Each decision of a pass: `.pass_name`, `.applied`, `.code`, `.message`,
+            `.source` and, for a generated kernel, `.listing`.
         before: The costs under `jax.jit`: `.kernels`, `.kernels_per_loop_step`, `.buffers`,
             `.temp_bytes`, `.peak_bytes` and `.collectives`.
         after: The same under `jf.jit`.

@@ -7,7 +7,7 @@ from typing import Any
 
 from jax import lax
 
-from jaxopt_fuse._ir import Editor, Graph, Scan, rewrite_bodies
+from jaxopt_fuse._ir import Editor, Graph, Scan, nbytes, rewrite_bodies
 from jaxopt_fuse._passes.budget.cut import cut
 from jaxopt_fuse._passes.budget.loops import Loop, find_loops
 from jaxopt_fuse._passes.budget.plan import Plan
@@ -93,7 +93,7 @@ class LoopNest:
 
 
 def _describe(loop: Loop, plan: Plan) -> str:
-    steps, residuals = loop.forward.length, sum(value.nbytes for value in loop.residuals)
+    steps, residuals = loop.forward.length, nbytes(loop.residuals)
     return (
         f"cut a scan of {steps} steps into blocks of {', then '.join(map(str, plan))}: it keeps "
         f"{residuals * plan[-1] // steps:,} bytes of residuals at a time instead of {residuals:,}"

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from jaxopt_fuse._ir import Graph, emit
+from jaxopt_fuse._ir import Graph, emit, nbytes
 from jaxopt_fuse._passes.budget import allot
 from jaxopt_fuse._passes.budget.allot import Plans
 from jaxopt_fuse._passes.budget.loops import Loop
@@ -84,9 +84,9 @@ class _Search:
     def _candidates(self) -> Iterator[_Candidate]:
         """Only the first two depend on the budget, so the least that is reported can be met."""
         nest = self.nest
-        residuals = [sum(value.nbytes for value in loop.residuals) for loop in nest.loops]
+        residuals = sum(nbytes(loop.residuals) for loop in nest.loops)
         is_roomy = self.shared is not None and not any(self.shared.values())
-        if is_roomy or sum(residuals) <= self.budget:
+        if is_roomy or residuals <= self.budget:
             yield _Candidate.of({}, self.finish if is_roomy else self.thrifty)
         if self.shared is not None:
             yield _Candidate.of(self.shared, self.finish)

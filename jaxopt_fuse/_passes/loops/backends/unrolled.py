@@ -68,6 +68,14 @@ def choose_unroll(loop: Loop, site: Site) -> int:
     return unroll
 
 
+def unroll_or_one(loop: Loop, site: Site) -> int:
+    """`choose_unroll`, for a back end that runs `loop` whether or not unrolling pays."""
+    try:
+        return choose_unroll(loop, site)
+    except Refusal:
+        return 1
+
+
 def best_unroll(length: int, seconds: float, kernels: float, most: int, site: Site) -> int:
     """How many steps, up to `most`, make an iteration. Each has these `seconds` and `kernels`."""
     sizes, target = list(range(1, most + 1)), site.target

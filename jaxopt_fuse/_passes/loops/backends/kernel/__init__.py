@@ -5,7 +5,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jaxopt_fuse._kernels.launch import is_usable
+from jaxopt_fuse._kernels.flatten import require_no_effects
+from jaxopt_fuse._kernels.launch import require_usable
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
 from jaxopt_fuse._passes.loops.backends.kernel.call import Call
 from jaxopt_fuse._passes.loops.backends.kernel.sums import split_sums
@@ -25,8 +26,7 @@ def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
     if plan is not None and loop.is_differentiated:
         raise Refusal("network-in-training", "a network in training gains more from large matmuls")
     call, function = _fastest(loop, site)
-    if not is_usable():
-        raise Refusal("no-compiler", "generated kernels don't run in this process")
+    require_usable()
     seconds = KERNEL_MARGIN * (loop.length * call.mapped.step_seconds + site.target.kernel_seconds)
     note = f"ran a scan of {loop.length} steps as one kernel, with {call.mapped.description}"
     yield Offer(
@@ -42,8 +42,7 @@ def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
 
 def _fastest(loop: Loop, site: Site) -> tuple[Call, Callable[..., list[Any]]]:
     """The step as written, or with its sums over rows taken after the loop."""
-    if loop.node.effects:
-        raise Refusal("has-effects", "its step has side effects, which a kernel cannot have")
+    require_no_effects(loop.node)
     options: list[tuple[Call, Callable[..., list[Any]]]] = []
     split = split_sums(loop)
     if split is not None and split.stacked_bytes <= site.around.spare_for(loop):

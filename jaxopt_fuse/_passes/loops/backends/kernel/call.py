@@ -13,7 +13,7 @@ from jaxopt_fuse._kernels.launch import launch
 from jaxopt_fuse._kernels.mapping import map_step
 from jaxopt_fuse._kernels.step import Step
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
-from jaxopt_fuse._passes.loops.backends.unrolled import choose_unroll, run_unrolled
+from jaxopt_fuse._passes.loops.backends.unrolled import run_unrolled, unroll_or_one
 from jaxopt_fuse._scan.loop import Loop
 from jaxopt_fuse._scan.refusal import Refusal
 
@@ -29,10 +29,7 @@ class Call:
         layouts = {len(step.tables) + n: order for n, order in self._layouts.items()}
         self._tables = [table.data for table in step.tables]
         self.mapped = map_step(dataclasses.replace(step, layouts=layouts), site.target)
-        try:
-            self._unroll = choose_unroll(loop, site)
-        except Refusal:
-            self._unroll = 1
+        self._unroll = unroll_or_one(loop, site)
 
     def __call__(self, *operands: Any) -> list[Any]:
         count = len(operands)

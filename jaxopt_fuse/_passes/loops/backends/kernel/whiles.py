@@ -4,7 +4,8 @@ import functools
 from typing import Any
 
 from jaxopt_fuse import _ir as ir
-from jaxopt_fuse._kernels.launch import is_usable, launch
+from jaxopt_fuse._kernels.flatten import require_no_effects
+from jaxopt_fuse._kernels.launch import launch, require_usable
 from jaxopt_fuse._kernels.mapping import map_step
 from jaxopt_fuse._kernels.step import Step
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
@@ -16,8 +17,7 @@ from jaxopt_fuse._scan.refusal import Refusal
 
 def run_as_kernel(editor: ir.Editor, node: ir.Node, site: Site) -> tuple[str, str]:
     """Replace `node`, and return the mapping and the source; or raise a `Refusal`."""
-    if node.effects:
-        raise Refusal("has-effects", "its step has side effects, which a kernel cannot have")
+    require_no_effects(node)
     require_whole([*node.inputs, *node.outputs], site)
     test, body = ir.body(node.params["cond_jaxpr"]), ir.body(node.params["body_jaxpr"])
     first = node.params["cond_nconsts"]
@@ -33,8 +33,7 @@ def run_as_kernel(editor: ir.Editor, node: ir.Node, site: Site) -> tuple[str, st
     mapped = map_step(step, site.target)
     if timing.KERNEL_MARGIN * mapped.step_seconds > timing.while_step_seconds(graph, site.target):
         raise Refusal("no-gain", "a kernel of its own would not be faster")
-    if not is_usable():
-        raise Refusal("no-compiler", "generated kernels don't run in this process")
+    require_usable()
 
     def plain(*operands: Any) -> Any:
         return ir.bind(node, *operands[len(step.tables) :])

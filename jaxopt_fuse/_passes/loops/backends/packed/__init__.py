@@ -8,9 +8,8 @@ from jaxopt_fuse._passes.loops.backends.offer import Offer
 from jaxopt_fuse._passes.loops.backends.packed.buckets import choose_buckets, run_packed
 from jaxopt_fuse._passes.loops.backends.packed.savings import saved_kernels
 from jaxopt_fuse._passes.loops.backends.timing import written_seconds
-from jaxopt_fuse._passes.loops.backends.unrolled import choose_unroll
+from jaxopt_fuse._passes.loops.backends.unrolled import unroll_or_one
 from jaxopt_fuse._passes.loops.thin import Candidate
-from jaxopt_fuse._scan.refusal import Refusal
 
 PASS = "loops"
 
@@ -23,10 +22,7 @@ def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
     if not buckets:
         return
     saved = loop.length * saved_kernels(loop, buckets) * site.target.kernel_seconds
-    try:
-        unroll = choose_unroll(loop, site)
-    except Refusal:
-        unroll = 1
+    unroll = unroll_or_one(loop, site)
     seconds = written_seconds(loop, unroll, site.target) - saved
     note = f"packed {sum(map(len, buckets))} leaves of a scan's carry into {len(buckets)}"
     note += f", and unrolled it {unroll} times" if unroll > 1 else ""

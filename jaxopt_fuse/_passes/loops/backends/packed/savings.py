@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Sequence
 
 from jaxopt_fuse import _ir as ir
-from jaxopt_fuse._ir.primitives import ELEMENTWISE, MATMULS, REARRANGING, REDUCTIONS
+from jaxopt_fuse._ir.primitives import ELEMENTWISE, MATMULS, REARRANGING, REDUCTIONS, VIEWS
 from jaxopt_fuse._scan.loop import Loop
 
 Bucket = tuple[int, ...]  # indices of carries
@@ -45,7 +45,7 @@ def saved_kernels(loop: Loop, buckets: Sequence[Bucket]) -> int:
 
 def _is_written_anyway(value: ir.Value) -> bool:
     """Whether `value` has a kernel and a buffer of its own, whatever reads it."""
-    while value.node is not None and value.op in ("reshape", "squeeze", "transpose"):
+    while value.node is not None and value.op in VIEWS:
         value = value.node.inputs[0]
     if value.node is not None and value.op in REDUCTIONS:
         return value.node.inputs[0].size > value.size

@@ -177,9 +177,8 @@ class _Runner:
             old if index in member.plan.sums.terms else choose(new, old)
             for index, (new, old) in enumerate(zip(block.carry, state.carry, strict=True))
         ]
-        if (
-            member.lag < self.wavefront.depth
-        ):  # what a member writes before its time is overwritten anyway
+        # What a member writes before its time is overwritten anyway.
+        if member.lag < self.wavefront.depth:
             size = self.schedule.block
             old = (
                 lax.dynamic_slice_in_dim(y, start, size, allow_negative_indices=False)

@@ -17,9 +17,8 @@ from jaxopt_fuse._passes.loops.backends.wavefront.inputs import BlockInputs, fin
 from jaxopt_fuse._passes.loops.thin.stages import Plan
 from jaxopt_fuse._scan.loop import Loop
 
-_MOST_MEMBERS = (
-    16  # the search takes cubic time in this, and a wider wavefront has little left to gain
-)
+# The search takes cubic time in this, and a wider wavefront has little left to gain.
+_MOST_MEMBERS = 16
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -101,10 +100,8 @@ def _follow(members: Sequence[Member], plan: Plan, graph: ir.Graph) -> Member | 
     loop = plan.loop
     written = [x for member in members for x in (*member.loop.node.outputs, *member.loop.ys)]
     late = _waiting_for(graph, written) if members else set()
-    if any(member.loop.length != loop.length for member in members) or late & {
-        *loop.consts,
-        *loop.init,
-    }:
+    starts_late = not late.isdisjoint([*loop.consts, *loop.init])
+    if starts_late or any(member.loop.length != loop.length for member in members):
         return None
     alongside = (member for member in members if member.loop.scan.reverse == loop.scan.reverse)
     lags = {y: member.lag for member in alongside for y in member.loop.ys}
