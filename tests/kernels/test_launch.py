@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental import checkify
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -50,6 +51,12 @@ def test_the_plain_loop_may_hold_what_jax_expands_late():
     assert listings(ours(fun), ARGS[1][:, 0])
     exported = jax.export.export(ours(fun), platforms=["cuda"])(ARGS[1][:, 0])
     assert "stablehlo.while" in exported.mlir_module()
+
+
+def test_checkify_inside_sees_a_nan_in_a_step():
+    fun = lambda xs: lax.scan(lambda h, x: (h + jnp.nan_to_num(jnp.log(x)), None), xs[0], xs)[0]
+    error, _ = ours(checkify.checkify(fun, checkify.float_checks))(ARGS[1])
+    assert "log" in error.get()
 
 
 def test_a_linear_loop_can_be_transposed():
