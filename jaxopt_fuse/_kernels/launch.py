@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxopt_fuse._host.warn import warn_caller
 from jaxopt_fuse._ir.versions import is_for_one_device
-from jaxopt_fuse._kernels.nvrtc import compile_to_ptx
+from jaxopt_fuse._kernels.cuda.nvrtc import compile_to_ptx
 from jaxopt_fuse._kernels.source import NAME, Kernel
 from jaxopt_fuse._scan.derivatives import jvp_by
 from jaxopt_fuse._scan.refusal import Refusal

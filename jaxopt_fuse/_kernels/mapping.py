@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxopt_fuse._ir import Node, Value, nbytes
-from jaxopt_fuse._kernels import rules, scalars
+from jaxopt_fuse._kernels.ops import rules, scalars
 from jaxopt_fuse._kernels.rows import Rows, find_rows
 from jaxopt_fuse._kernels.source import Kernel, Mapping, write_kernel
 from jaxopt_fuse._kernels.step import Step

@@ -11,9 +11,9 @@ import math
 from collections.abc import Mapping, Sequence
 
 from jaxopt_fuse._ir import Node, Value
-from jaxopt_fuse._kernels import rules, scalars
-from jaxopt_fuse._kernels.elements import At, Fold, Reader
-from jaxopt_fuse._kernels.index import Index
+from jaxopt_fuse._kernels.ops import rules, scalars
+from jaxopt_fuse._kernels.ops.elements import At, Fold, Reader
+from jaxopt_fuse._kernels.ops.index import Index
 from jaxopt_fuse._kernels.step import Step
 from jaxopt_fuse._scan.refusal import Refusal
 

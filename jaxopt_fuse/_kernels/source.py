@@ -5,9 +5,9 @@ import math
 from collections.abc import Container, Sequence
 
 from jaxopt_fuse._ir import Value
-from jaxopt_fuse._kernels import scalars
-from jaxopt_fuse._kernels.elements import At
-from jaxopt_fuse._kernels.index import Index, unflatten
+from jaxopt_fuse._kernels.ops import scalars
+from jaxopt_fuse._kernels.ops.elements import At
+from jaxopt_fuse._kernels.ops.index import Index, unflatten
 from jaxopt_fuse._kernels.rows import Rows
 from jaxopt_fuse._kernels.step import Step
 from jaxopt_fuse._kernels.writer import Writer

@@ -12,9 +12,9 @@ import math
 from collections.abc import Callable, Container, Iterator
 
 from jaxopt_fuse._ir import Node, Value, literal
-from jaxopt_fuse._kernels import rules, scalars
-from jaxopt_fuse._kernels.elements import At, Element, Fold, Reader
-from jaxopt_fuse._kernels.index import Index, flatten, unflatten
+from jaxopt_fuse._kernels.ops import rules, scalars
+from jaxopt_fuse._kernels.ops.elements import At, Element, Fold, Reader
+from jaxopt_fuse._kernels.ops.index import Index, flatten, unflatten
 from jaxopt_fuse._kernels.rows import Rows
 from jaxopt_fuse._target import WARP
 

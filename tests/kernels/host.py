@@ -18,7 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import mlir
 
-from jaxopt_fuse._kernels import launch, nvrtc
+from jaxopt_fuse._kernels import launch
+from jaxopt_fuse._kernels.cuda import nvrtc
 from jaxopt_fuse._kernels.source import NAME
 
 COMPILER = shutil.which("g++")

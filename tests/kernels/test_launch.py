@@ -16,7 +16,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxopt_fuse as jf
-from jaxopt_fuse._kernels import launch, nvrtc
+from jaxopt_fuse._kernels import launch
+from jaxopt_fuse._kernels.cuda import nvrtc
 from tests.helpers import assert_trees_match
 from tests.kernels.checks import leaky
 from tests.passes.loops.checks import normal

@@ -3,7 +3,7 @@
 import pytest
 
 from examples.models.scans import FORMS, WORKLOADS
-from jaxopt_fuse._kernels.nvrtc import compile_to_ptx
+from jaxopt_fuse._kernels.cuda.nvrtc import compile_to_ptx
 from tests.kernels.checks import check
 from tests.passes.loops.checks import rewrite
 

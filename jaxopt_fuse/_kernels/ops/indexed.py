@@ -7,9 +7,9 @@ import numpy as np
 from jax.lax import GatherScatterMode
 
 from jaxopt_fuse._ir import Node, Value
-from jaxopt_fuse._kernels import scalars
-from jaxopt_fuse._kernels.elements import At, Fold, Reader, Rule, choose, combiner
-from jaxopt_fuse._kernels.index import Index
+from jaxopt_fuse._kernels.ops import scalars
+from jaxopt_fuse._kernels.ops.elements import At, Fold, Reader, Rule, choose, combiner
+from jaxopt_fuse._kernels.ops.index import Index
 
 _SCATTERS = {"scatter": None, **{f"scatter-{op}": op for op in ("add", "sub", "mul", "min", "max")}}
 

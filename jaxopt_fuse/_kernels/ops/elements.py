@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxopt_fuse._ir import Node, Value
-from jaxopt_fuse._kernels import scalars
-from jaxopt_fuse._kernels.index import Index
+from jaxopt_fuse._kernels.ops import scalars
+from jaxopt_fuse._kernels.ops.index import Index
 
 At = Sequence[Index]
 Reader = Callable[[At], str]  # gives text that any operator can be applied to

@@ -12,9 +12,9 @@ import jax
 
 from jaxopt_fuse._ir import Node, Value
 from jaxopt_fuse._ir.primitives import RELABELLING
-from jaxopt_fuse._kernels import indexed, scalars
-from jaxopt_fuse._kernels.elements import At, Element, Fold, Reader, Rule, choose, combiner
-from jaxopt_fuse._kernels.index import Index, flatten, unflatten
+from jaxopt_fuse._kernels.ops import indexed, scalars
+from jaxopt_fuse._kernels.ops.elements import At, Element, Fold, Reader, Rule, choose, combiner
+from jaxopt_fuse._kernels.ops.index import Index, flatten, unflatten
 from jaxopt_fuse._scan.refusal import Refusal
 
 _SAME = RELABELLING | {"copy", "name", "stop_gradient"}

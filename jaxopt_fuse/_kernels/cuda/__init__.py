@@ -1,0 +1,1 @@
+"""The headers that generated kernels include, and the compiler."""

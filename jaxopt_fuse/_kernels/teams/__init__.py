@@ -1,0 +1,1 @@
+"""Products by weights that stay on the chip, in the registers of a team of blocks."""
