@@ -28,6 +28,9 @@ class Target:
       platform: "cpu", "gpu" or "tpu".
       architecture: Such as "sm_90", if it is a known kind of NVIDIA card.
       processors: How many thread blocks run at once, counting one on each processor.
+      shared_bytes: The most shared memory that a block can have.
+      largest_cluster: How many blocks can be started together, and write to one another.
+      has_mma: Whether warps can multiply tiles of bfloat16, float16 and TensorFloat-32.
       flops: Operations per second of a large matmul.
       bandwidth: Bytes per second.
       kernel_seconds: The least that a kernel takes on the device.
@@ -54,6 +57,9 @@ class Target:
     platform: str
     architecture: str | None = None
     processors: int = 1
+    shared_bytes: int = 48 << 10
+    largest_cluster: int = 1
+    has_mma: bool = False
     flops: float = 300e12
     bandwidth: float = 2.5e12
     kernel_seconds: float = 2e-6
@@ -112,7 +118,6 @@ WARP = 32
 LARGEST_BLOCK = 1024
 REGISTERS = 2**16  # for a block
 REGISTERS_PER_THREAD = 255
-STATIC_SHARED_BYTES = 48 << 10
 
 # How XLA's GPU back end cuts up work, on any card.
 MATMUL_TILE = 128
@@ -127,23 +132,24 @@ WIDEST_FUSED_ROW = 32
 
 
 class _Card(NamedTuple):
-    """From a data sheet: processors, dense half-precision TFLOPS, and TB/s."""
+    """From a data sheet: processors, dense half-precision TFLOPS, TB/s, and KiB for a block."""
 
     processors: int
     flops: float
     bandwidth: float
+    shared: int
 
 
 # A typical card of each compute capability. Only its ratios to the H100 are used.
 _CARDS = {
-    70: _Card(80, 125, 0.9),  # V100
-    75: _Card(40, 65, 0.32),  # T4
-    80: _Card(108, 312, 2.0),  # A100
-    86: _Card(72, 125, 0.6),  # A10
-    89: _Card(142, 362, 0.86),  # L40S
-    90: _Card(132, 989, 3.35),  # H100
-    100: _Card(148, 2250, 8.0),  # B200
-    120: _Card(170, 209, 1.79),  # RTX 5090
+    70: _Card(80, 125, 0.9, 96),  # V100
+    75: _Card(40, 65, 0.32, 64),  # T4
+    80: _Card(108, 312, 2.0, 163),  # A100
+    86: _Card(72, 125, 0.6, 99),  # A10
+    89: _Card(142, 362, 0.86, 99),  # L40S
+    90: _Card(132, 989, 3.35, 227),  # H100
+    100: _Card(148, 2250, 8.0, 227),  # B200
+    120: _Card(170, 209, 1.79, 99),  # RTX 5090
 }
 _ARCHITECTURES = tuple(f"sm_{number}" for number in sorted({*_CARDS, 72, 87, 103, 110, 121}))
 
@@ -177,12 +183,13 @@ def locate(shardings: Iterable[Any] = (), chosen: Any = None) -> Target:
     return _of_device(place if isinstance(place, jax.Device) else jax.local_devices(None, place)[0])
 
 
-def local_architecture() -> str | None:
-    """That of this process's first NVIDIA GPU, if it has one."""
+def local_card() -> Target | None:
+    """This process's first GPU, if it has one from NVIDIA."""
     try:
-        return _of_device(jax.local_devices(backend="gpu")[0]).architecture
+        target = _of_device(jax.local_devices(backend="gpu")[0])
     except RuntimeError:
         return None
+    return target if target.architecture else None
 
 
 def _of_sharding(sharding: Any) -> Target | None:
@@ -222,6 +229,9 @@ def _card(capability: int) -> Target:
         GPU,
         architecture=f"sm_{capability}",
         processors=card.processors,
+        shared_bytes=card.shared << 10,
+        largest_cluster=8 if capability >= 90 else 1,
+        has_mma=capability >= 80,
         flops=GPU.flops * (card.flops / _CARDS[90].flops),
         bandwidth=GPU.bandwidth * (card.bandwidth / _CARDS[90].bandwidth),
     )

@@ -28,26 +28,26 @@ class Layer(NamedTuple):
 def peers(params: Any, inputs: np.ndarray, cotangent: np.ndarray) -> list[Contender | Peer]:
     """Those that serve this cell, dtype and device. `inputs` is `(time, batch, width)`."""
     layers = layers_of(params)
-    is_lstm = len(layers[0].bias_hh) == 4 * inputs.shape[-1]
-    start = partial(_start_torch, "LSTM" if is_lstm else "GRU", layers, inputs, cotangent)
+    kind = {4: "LSTM", 3: "GRU", 1: "RNN"}[len(layers[0].bias_hh) // inputs.shape[-1]]
+    start = partial(_start_torch, kind, layers, inputs, cotangent)
     if not torch_peer.on_gpu():
         return [Peer("torch", start, requires="torch")] if inputs.dtype == np.float32 else []
     found: list[Contender | Peer] = [
         Peer("torch cuDNN", start, requires="torch"),
         Peer("torch CUDA graph", partial(start, as_graph=True), requires="torch"),
     ]
-    if is_lstm and inputs.dtype == np.float32:
+    if kind == "LSTM" and inputs.dtype == np.float32:
         found.insert(0, _experimental_rnn(layers, inputs, cotangent))
     return found
 
 
 def layers_of(params: Any) -> list[Layer]:
-    """Convert the parameters of a stack of flax's LSTM or GRU cells."""
+    """Convert the parameters of a stack of flax's LSTM, GRU or simple cells."""
     return [_convert(params[name]) for name in sorted(params)]
 
 
 def _convert(cell: dict[str, Any]) -> Layer:
-    gates = "ifgo" if "if" in cell else "rzn"
+    gates = "ifgo" if "if" in cell else "rzn" if "ir" in cell else [""]
 
     def kernels(side: str) -> np.ndarray:
         return np.concatenate([cell[side + gate]["kernel"] for gate in gates], axis=1).T
@@ -100,7 +100,12 @@ def _start_torch(
     x = torch_peer.to_torch(inputs, dtype).requires_grad_()
     output_grad = torch_peer.to_torch(cotangent, dtype)
     width = inputs.shape[-1]
-    model = getattr(torch.nn, kind)(width, width, len(layers), device=x.device, dtype=dtype)
+    options = {
+        "device": x.device,
+        "dtype": dtype,
+        **({"nonlinearity": "relu"} if kind == "RNN" else {}),
+    }
+    model = getattr(torch.nn, kind)(width, width, len(layers), **options)
     model.load_state_dict(
         {
             f"{name}_l{index}": torch_peer.to_torch(array, dtype)

@@ -4,6 +4,7 @@ XLA's call for PTX has no derivative, batching or partitioning rule, and cannot 
 primitive stands for both, and every transformation sees only the plain function.
 """
 
+import dataclasses
 import functools
 import hashlib
 import threading
@@ -11,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -18,28 +20,37 @@ from jax.interpreters import ad, batching, mlir
 from jaxopt_fuse._host.warn import warn_caller
 from jaxopt_fuse._ir.versions import is_for_one_device
 from jaxopt_fuse._kernels.cuda.nvrtc import compile_to_ptx
-from jaxopt_fuse._kernels.source import NAME, Kernel
+from jaxopt_fuse._kernels.kernel import NAME, Kernel
 from jaxopt_fuse._scan.derivatives import jvp_by
 from jaxopt_fuse._scan.refusal import Refusal
-from jaxopt_fuse._target import local_architecture
+from jaxopt_fuse._target import Target, local_card
 
 Function = Callable[..., Sequence[Any]]
 
 _TARGET = "__gpu$xla.gpu.ptx"
-_PROBE = Kernel(
-    f'extern "C" __global__ void {NAME}(const int* x, int* y) {{ *y = *x + 1; }}', 1, 1, 0, 0, 0
-)
+_PROBE = Kernel(f'extern "C" __global__ void {NAME}(const int* x, int* y) {{ *y = *x + 1; }}', 1, 1)
 _has_warned = threading.Event()
 
 
 def launch(kernel: Kernel, plain: Function, avals: Sequence[Any], *operands: Any) -> list[Any]:
     """`plain(*operands)`, whose results have the types `avals`, by `kernel` if that can be."""
-    return loop_kernel.bind(*operands, kernel=kernel, plain=_Plain(plain), avals=tuple(avals))
+    bind = functools.partial(loop_kernel.bind, kernel=kernel)
+    if not kernel.mailbox_bytes:
+        return bind(*operands, plain=_Plain(plain), avals=tuple(avals))
+    mailbox = jnp.zeros(kernel.mailbox_bytes // 4, jnp.uint32)
+    aliases = *kernel.aliases, (len(operands), len(avals))
+    return bind(
+        *operands,
+        mailbox,
+        kernel=dataclasses.replace(kernel, aliases=aliases),
+        plain=_Plain(lambda *arrays: [*plain(*arrays[:-1]), arrays[-1]]),
+        avals=(*avals, jax.typeof(mailbox)),
+    )[:-1]
 
 
 def is_usable() -> bool:
     """False, after one warning, if this process has a GPU on which kernels don't run."""
-    if local_architecture() is not None and (problem := _problem()) is not None:
+    if (card := local_card()) is not None and (problem := _problem(card)) is not None:
         _warn(problem)
         return False
     return True
@@ -51,11 +62,11 @@ def require_usable() -> None:
 
 
 @functools.cache
-def _problem() -> str | None:
+def _problem(card: Target) -> str | None:
     """A driver that refuses the PTX would say so only once the user's program is running."""
     try:
         with jax.core.eval_context():
-            config = _config(_PROBE)
+            config = _config(_PROBE, card)
             x = jax.device_put(np.int32(1), jax.local_devices(backend="gpu")[0])
             call = jax.ffi.ffi_call(
                 _TARGET, x, custom_call_api_version=2, legacy_backend_config=config
@@ -76,12 +87,16 @@ def _warn(problem: str) -> None:
         )
 
 
-def _config(kernel: Kernel) -> str:
+def _config(kernel: Kernel, card: Target) -> str:
     """Each source gets a name of its own, so that a profile and XLA's caches tell them apart."""
     name = f"{NAME}_{hashlib.sha256(kernel.source.encode()).hexdigest()[:12]}"
     source = kernel.source.replace(f" {NAME}(", f" {name}(", 1)
-    data = "\\" + compile_to_ptx(source, local_architecture() or "").hex("\\")
-    sizes = {"grid_x": kernel.blocks, "block_x": kernel.block_size, "shared_mem_bytes": 0}
+    data = "\\" + compile_to_ptx(source, card.architecture).hex("\\")
+    sizes = {
+        "grid_x": kernel.blocks,
+        "block_x": kernel.block_size,
+        "shared_mem_bytes": kernel.shared_bytes,
+    }
     sizes |= dict.fromkeys(("grid_y", "grid_z", "block_y", "block_z"), 1)
     fields = ", ".join(f"{key} = {size}" for key, size in sizes.items())
     return f'{{name = "{name}", kernel_type = "ptx", kernel_data = "{data}", {fields}}}'
@@ -105,13 +120,19 @@ def _lower_plain(context: Any, *operands: Any, plain: _Plain, **_: Any) -> Any:
 
 
 def _lower_for_cuda(context: Any, *operands: Any, kernel: Kernel, **params: Any) -> Any:
-    if is_for_one_device(context) and local_architecture() is not None and is_usable():
+    card = local_card() if is_for_one_device(context) else None
+    if card is not None and kernel.runs_on(card) and is_usable():
         try:
-            config = _config(kernel)
+            config = _config(kernel, card)
         except RuntimeError as error:
             _warn(str(error))
         else:
-            lower = jax.ffi.ffi_lowering(_TARGET, api_version=2, backend_config=config)
+            lower = jax.ffi.ffi_lowering(
+                _TARGET,
+                api_version=2,
+                backend_config=config,
+                operand_output_aliases=dict(kernel.aliases),
+            )
             return lower(context, *operands)
     return _lower_plain(context, *operands, **params)
 

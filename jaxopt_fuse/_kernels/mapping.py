@@ -6,17 +6,20 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxopt_fuse._ir import Node, Value, nbytes
+from jaxopt_fuse._kernels.kernel import Kernel
 from jaxopt_fuse._kernels.ops import rules, scalars
 from jaxopt_fuse._kernels.rows import Rows, find_rows
-from jaxopt_fuse._kernels.source import Kernel, Mapping, write_kernel
+from jaxopt_fuse._kernels.source import Mapping, write_kernel
 from jaxopt_fuse._kernels.step import Step
+from jaxopt_fuse._kernels.teams import choice
+from jaxopt_fuse._kernels.teams.products import Products, find_products
+from jaxopt_fuse._kernels.teams.team import Team
 from jaxopt_fuse._scan.blocks import block_size
 from jaxopt_fuse._scan.refusal import Refusal
 from jaxopt_fuse._target import (
     LARGEST_BLOCK,
     REGISTERS,
     REGISTERS_PER_THREAD,
-    STATIC_SHARED_BYTES,
     WARP,
     Target,
 )
@@ -33,6 +36,7 @@ class Mapped(NamedTuple):
     kernel: Kernel
     step_seconds: float
     description: str
+    load_seconds: float  # to bring the weights to the chip
 
 
 def map_step(step: Step, target: Target) -> Mapped:
@@ -40,29 +44,68 @@ def map_step(step: Step, target: Target) -> Mapped:
     rows = find_rows(step)
     if rows.count >= 2**31:
         raise Refusal("large-row", "a kernel takes fewer than 2**31 rows")
-    dots = (node for node in step.body.nodes if node.op == "dot_general")
-    if (products := sum(_products(node, rows) for node in dots)) > _MOST_PRODUCTS:
-        raise Refusal("large-row", f"a row's {products:,} products in a step are for matmul units")
-    computed = (x for node in step.body.nodes if not rules.is_view(node) for x in node.outputs)
-    held = [*step.carry_in, *step.xs, *step.ys, *computed]
-    widest = max(map(rows.local_size, held))
-    options = []
-    for threads in _group_sizes(widest, is_lockstep=step.test is None):
-        mapping = Mapping(threads, _groups(rows, threads, target), ahead=1)
+    products = find_products(step, rows)
+    dots = {node: _products(node, rows) for node in step.body.nodes if node.op == "dot_general"}
+    if (
+        others := sum(n for node, n in dots.items() if node not in products.nodes)
+    ) > _MOST_PRODUCTS:
+        raise Refusal("large-row", f"a row's {others:,} products in a step are for matmul units")
+    options = list(_by_rows(step, rows, target)) if sum(dots.values()) <= _MOST_PRODUCTS else []
+    options += _by_teams(step, rows, products, target) if products.nodes else []
+    if not options and products.nodes:
+        size = nbytes({product.weights.value for product in products.nodes.values()})
+        raise Refusal("large-weights", f"its step and {size:,} bytes of weights don't fit the chip")
+    if not options:
+        reason = f"a row of {_widest(step, rows):,} elements has too much in one step for a block"
+        raise Refusal("large-row", reason)
+    seconds, mapping = min(options, key=lambda option: option[0])
+    loading = choice.load_cycles(mapping.team) / target.clock if mapping.team else 0
+    return Mapped(write_kernel(step, rows, mapping), seconds, _describe(rows, mapping), loading)
+
+
+def _by_rows(step: Step, rows: Rows, target: Target) -> Iterator[tuple[float, Mapping]]:
+    for threads in _group_sizes(_widest(step, rows), is_lockstep=step.test is None):
+        mapping = Mapping(threads, _groups(rows, threads, target))
         kept = sum(_registers(x, rows, threads) for x in (*step.carry_in, *step.xs))
         if kept > min(REGISTERS_PER_THREAD, REGISTERS // (threads * mapping.groups)):
             continue
         kernel = write_kernel(step, rows, mapping)
-        if kernel.shared_bytes <= STATIC_SHARED_BYTES and kernel.instructions <= _MOST_INSTRUCTIONS:
-            options.append((_step_seconds(step, rows, mapping, kernel, target), mapping, kernel))
-    if not options:
-        reason = f"a row of {widest:,} elements has too much in one step for a block of threads"
-        raise Refusal("large-row", reason)
-    seconds, mapping, kernel = min(options, key=lambda option: option[0])
-    mapping = dataclasses.replace(mapping, ahead=_steps_ahead(step, rows, mapping, kernel))
+        if kernel.runs_on(target) and kernel.instructions <= _MOST_INSTRUCTIONS:
+            ahead = _steps_ahead(step, rows, mapping, kernel)
+            seconds = _step_seconds(step, rows, mapping, kernel, target)
+            yield seconds, dataclasses.replace(mapping, ahead=ahead)
+
+
+def _by_teams(
+    step: Step, rows: Rows, products: Products, target: Target
+) -> Iterator[tuple[float, Mapping]]:
+    def mapping(team: Team, ahead: int = 1) -> Mapping:
+        return Mapping(team.members.size // team.members.groups, team.members.groups, ahead, team)
+
+    def write(team: Team) -> Kernel:
+        return write_kernel(step, rows, mapping(team))
+
+    moving = nbytes([*step.xs, *step.ys]) / target.bandwidth
+    for cycles, team in choice.options(step, rows, products, target, write):
+        yield max(cycles / target.clock, moving), mapping(team)
+
+
+def _describe(rows: Rows, mapping: Mapping) -> str:
     each = "a thread" if mapping.threads == 1 else f"{mapping.threads} threads"
-    description = f"{each} for each of {rows.count:,} rows" if rows.count > 1 else each
-    return Mapped(write_kernel(step, rows, mapping), seconds, description)
+    text = f"{each} for each of {rows.count:,} rows" if rows.count > 1 else each
+    if mapping.team is None:
+        return text
+    members = mapping.team.members
+    kind = "a cluster" if members.is_cluster else "a team"
+    holder = "a block" if members.blocks == 1 else f"{kind} of {members.blocks} blocks"
+    return f"{text}, and the weights on the chip in {holder}" + (
+        f" for each {members.rows}" if 1 < members.rows < rows.count else ""
+    )
+
+
+def _widest(step: Step, rows: Rows) -> int:
+    computed = (x for node in step.body.nodes if not rules.is_view(node) for x in node.outputs)
+    return max(map(rows.local_size, [*step.carry_in, *step.xs, *step.ys, *computed]))
 
 
 def _products(dot: Node, rows: Rows) -> int:

@@ -84,7 +84,7 @@ class _Classes:
 
     def __init__(self, step: Step) -> None:
         self._parents: dict[_Axis, _Axis] = {}
-        self._in_memory = set(step.consts)  # which any row can read anywhere
+        self._in_memory = step.in_memory
 
     def root(self, axis: _Axis) -> _Axis:
         path = []
@@ -117,5 +117,3 @@ class _Classes:
         element = rules.element(node, result, at, list(map(reader, node.inputs)))
         if isinstance(element, Fold):
             element.step("x", [Index.of(f"j{n}", size) for n, size in enumerate(element.shape)])
-        if rules.is_view(node) and node.inputs[0] in self._in_memory:
-            self._in_memory.add(result)

@@ -1,10 +1,12 @@
 """What a kernel is made from."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._kernels.flatten import flatten
+from jaxopt_fuse._kernels.ops import rules
 from jaxopt_fuse._scan.refusal import Refusal
 
 
@@ -15,7 +17,8 @@ class Step:
     Attributes:
       length: The number of steps. None if each row goes on while the body's last result is true of
         the carry that it was given; the step on which it is false is dropped.
-      tables: The arrays that the body closed over. They are its first consts.
+      prologue: Maps the loop's consts to the body's. Before those it puts the arrays that the
+        body closed over, and weights that it would compute again in every step.
       layouts: For the position of an x among the inputs, or of a y among the inputs and then the
         outputs: the order in memory of the axes of its stack, if that is not their own.
     """
@@ -24,8 +27,8 @@ class Step:
     num_consts: int
     num_carry: int
     length: int | None
-    reverse: bool = False
-    tables: Sequence[ir.Constant] = ()
+    reverse: bool
+    prologue: ir.Graph
     layouts: Mapping[int, Sequence[int]] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -37,10 +40,20 @@ class Step:
         values += [value for node in flat.nodes for value in (*node.inputs, *node.outputs)]
         if any(value.size == 0 for value in values):
             raise Refusal("tiny", "a kernel takes no empty array")
-        closed = (x for x in values if isinstance(x, ir.Constant) and ir.literal(x) is None)
-        tables = list(dict.fromkeys(closed))
-        flat = ir.Graph([*tables, *flat.inputs], flat.nodes, flat.outputs)
-        return cls(flat, len(tables) + num_consts, num_carry, length, reverse, tables)
+        given, others = flat.inputs[:num_consts], flat.inputs[num_consts:]
+        closed = [x for x in values if isinstance(x, ir.Constant) and ir.literal(x) is None]
+        consts = list(dict.fromkeys([*closed, *_derived_weights(flat, given, others), *given]))
+        body = ir.subgraph(flat, [*consts, *others], flat.outputs)
+        return cls(body, len(consts), num_carry, length, reverse, ir.subgraph(flat, given, consts))
+
+    @functools.cached_property
+    def in_memory(self) -> set[ir.Value]:
+        """The consts and their rearrangements, which any thread can read anywhere."""
+        found = set(self.consts)
+        for node in self.body.nodes:
+            if rules.is_view(node) and node.inputs[0] in found:
+                found.update(node.outputs)
+        return found
 
     @property
     def consts(self) -> Sequence[ir.Value]:
@@ -65,3 +78,14 @@ class Step:
     @property
     def test(self) -> ir.Value | None:
         return self.body.outputs[-1] if self.length is None else None
+
+
+def _derived_weights(
+    step: ir.Graph, consts: Sequence[ir.Value], others: Sequence[ir.Value]
+) -> list[ir.Value]:
+    """Operands of products that follow from `consts` alone, and are no larger than one of them."""
+    varying, largest = ir.descendants(step, others), max((x.size for x in consts), default=0)
+    dots = (node for node in step.nodes if node.op == "dot_general" and node.outputs[0] in varying)
+    fixed = (x for node in dots for x in node.inputs if x not in varying)
+    sources = ir.frontier(fixed, lambda x: x.node is None or not rules.is_view(x.node))
+    return [x for x in sources if x.node is not None and x.size <= largest]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_fuse._kernels import mapping
-from jaxopt_fuse._passes.loops.backends import kernel, timing
+from jaxopt_fuse._passes.loops.backends import timing
 from tests.helpers import assert_trees_match
 from tests.passes.loops.checks import QUICK, rewrite
 
@@ -21,8 +21,7 @@ def leaky(w, xs):
 def forced(threads=None):
     """Test programs are too small to gain, and get a kernel all the same."""
     with contextlib.ExitStack() as stack:
-        for module in kernel, timing:
-            stack.enter_context(mock.patch.object(module, "KERNEL_MARGIN", 0))
+        stack.enter_context(mock.patch.object(timing, "KERNEL_MARGIN", 0))
         if threads is not None:
             stack.enter_context(
                 mock.patch.object(mapping, "_group_sizes", lambda *_, **k: [threads])

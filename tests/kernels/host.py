@@ -20,10 +20,10 @@ from jax.interpreters import mlir
 
 from jaxopt_fuse._kernels import launch
 from jaxopt_fuse._kernels.cuda import nvrtc
-from jaxopt_fuse._kernels.source import NAME
+from jaxopt_fuse._kernels.kernel import NAME
 
 COMPILER = shutil.which("g++")
-_OPTIONS = """-std=c++17 -shared -fPIC -w
+_OPTIONS = """-std=c++17 -shared -fPIC -w -fno-strict-aliasing -fno-gnu-unique
     -fsanitize=bounds,signed-integer-overflow,shift -fsanitize-undefined-trap-on-error"""
 _lock = threading.Lock()
 
@@ -52,7 +52,7 @@ def _call(kernel, avals, *operands):
     types = [jax.eval_shape(jax.random.key_data, x) if _is_key(x) else x for x in avals]
     sizes = [x.size * x.dtype.itemsize for x in types]
     shapes = [jax.ShapeDtypeStruct((size,), np.uint8) for size in sizes]
-    results = jax.pure_callback(functools.partial(_run, function, sizes), shapes, *operands)
+    results = jax.pure_callback(functools.partial(_run, function, kernel, sizes), shapes, *operands)
     arrays = map(_from_bytes, results, types)
     return [
         jax.random.wrap_key_data(x) if _is_key(a) else x for x, a in zip(arrays, avals, strict=True)
@@ -67,16 +67,18 @@ def _from_bytes(data, like):
     return (data != 0 if like.dtype == bool else data.view(like.dtype)).reshape(like.shape)
 
 
-def _run(function, sizes, *operands):
+def _run(function, kernel, sizes, *operands):
     """Twice: each buffer starts right after a page that cannot be touched, or ends before one."""
     runs = []
     for at_end in False, True:
         results = [np.full(size, 0xFF * at_end, np.uint8) for size in sizes]
         buffers = [_fenced(np.asarray(x), at_end) for x in (*operands, *results)]
+        for source, result in kernel.aliases:
+            buffers[len(operands) + result] = buffers[source]
         with _lock:
             function((ctypes.c_void_p * len(buffers))(*(x.ctypes.data for x in buffers)))
         runs.append([x.copy() for x in buffers[len(operands) :]])
-    np.testing.assert_equal(*runs)
+    np.testing.assert_equal(*(run[: len(run) - bool(kernel.mailbox_bytes)] for run in runs))
     return runs[0]
 
 
@@ -99,12 +101,13 @@ def _compile(kernel, count):
         static void** pointers;
         extern "C" void run(void** given) {{
           pointers = given;
-          host::run({kernel.blocks}, {kernel.block_size}, [] {{ {NAME}({arguments}); }});
+          host::run({kernel.blocks}, {kernel.block_size}, {kernel.team}, {kernel.shared_bytes},
+                    [] {{ {NAME}({arguments}); }});
         }}"""
     with tempfile.TemporaryDirectory() as folder:
         library = pathlib.Path(folder, "kernel.so")
         header = pathlib.Path(__file__).with_name("host.h")
-        includes = ["-include", header, "-I", pathlib.Path(str(nvrtc.PRELUDE)).parent]
+        includes = ["-include", header, "-I", str(nvrtc.HEADERS)]
         subprocess.run(
             [COMPILER, *_OPTIONS.split(), *includes, "-o", library, "-x", "c++", "-"],
             input=kernel.source + main,

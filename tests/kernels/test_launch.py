@@ -18,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 import jaxopt_fuse as jf
 from jaxopt_fuse._kernels import launch
 from jaxopt_fuse._kernels.cuda import nvrtc
+from jaxopt_fuse._target import named
 from tests.helpers import assert_trees_match
 from tests.kernels.checks import leaky
 from tests.passes.loops.checks import normal
@@ -114,7 +115,7 @@ def test_no_integer_maximum_with_zero_is_left_for_the_assembler_to_fuse():
 def fresh_process(monkeypatch):
     """Forgets whether kernels run here, and takes the machine for one with a GPU."""
     if jax.default_backend() != "gpu":
-        monkeypatch.setattr(launch, "local_architecture", lambda: "sm_90")
+        monkeypatch.setattr(launch, "local_card", lambda: named("sm_90"))
     monkeypatch.setattr(launch, "_has_warned", threading.Event())
     nvrtc.compile_to_ptx.cache_clear()
     launch._problem.cache_clear()
@@ -138,7 +139,7 @@ def test_without_nvrtc_the_loop_is_unrolled(fresh_process):
 
 
 def test_planning_needs_no_nvrtc(monkeypatch):
-    monkeypatch.setattr(launch, "local_architecture", lambda: None)
+    monkeypatch.setattr(launch, "local_card", lambda: None)
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     assert "loop_kernel" in str(ours().trace(*ARGS).jaxpr)
 

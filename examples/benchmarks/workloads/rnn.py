@@ -14,12 +14,13 @@ from examples.models.rnn import LayerNormLSTMCell, StackedRNN
 
 
 class Size(NamedTuple):
-    """Inputs are as wide as the state, and weights have the inputs' dtype."""
+    """Inputs are as wide as the state, and weights have the inputs' dtype unless `mixed`."""
 
     length: int
     batch: int
     width: int
     dtype: Any = jnp.float32
+    mixed: bool = False
 
 
 SIZES = {
@@ -54,7 +55,7 @@ def rnn_case(name: str, cell: Any, size: Size, *, with_peers: bool) -> Case:
 
 
 def _contenders(cell: Any, size: Size, with_peers: bool) -> list[Contender | Peer]:
-    model = StackedRNN(size.width, cell, param_dtype=size.dtype)
+    model = StackedRNN(size.width, cell, **{"dtype" if size.mixed else "param_dtype": size.dtype})
     inputs = data.normal(size[:3], size.dtype)
     cotangent = data.normal(size[:3], size.dtype, seed=1)
     params = data.random_variables(model, inputs)["params"]

@@ -5,7 +5,7 @@ import importlib.resources
 import re
 from typing import Any
 
-PRELUDE = importlib.resources.files(__package__) / "prelude.cuh"
+HEADERS = importlib.resources.files(__package__)
 
 
 @functools.lru_cache(maxsize=256)
@@ -23,8 +23,9 @@ def compile_to_ptx(source: str, architecture: str) -> bytes:
         checked(*get(program, data))
         return data.rstrip(b"\0")
 
-    headers = [PRELUDE.read_bytes()], [PRELUDE.name.encode()]
-    program = checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"loop.cu", 1, *headers))
+    files = [file for file in HEADERS.iterdir() if file.name.endswith(".cuh")]
+    headers = len(files), [x.read_bytes() for x in files], [x.name.encode() for x in files]
+    program = checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"loop.cu", *headers))
     try:
         virtual = architecture.replace("sm_", "compute_")
         options = [f"--gpu-architecture={virtual}".encode(), b"--std=c++17", b"--disable-warnings"]

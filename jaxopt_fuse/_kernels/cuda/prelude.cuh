@@ -8,36 +8,33 @@ typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
+struct alignas(16) Vector { u32 words[4]; };
 
 #define FUNCTION __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 
-template <class To, class From> FUNCTION To bits_as(From x) {
+template <class To, class From> FUNCTION To bits_as(const From& x) {
   To y;
   memcpy(&y, &x, sizeof y);
   return y;
 }
 
+#include "hardware.cuh"
+
 // Half-precision numbers are u16 in memory, and floats that have been rounded in between.
-#ifdef __CUDACC__
-FUNCTION float from_f16(u16 x) {
-  float y;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));
-  return y;
-}
-FUNCTION u16 to_f16(float x) {
-  u16 y;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
-  return y;
-}
+FUNCTION float round_bf16(float x) {
+  u32 bits = bits_as<u32>(x);
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(bits) : "f"(x));
+#else
+  bits = x != x ? 0x7fff0000 : (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
 #endif
-FUNCTION float from_bf16(u16 x) { return bits_as<float>((u32)x << 16); }
-FUNCTION u16 to_bf16(float x) {
-  const u32 bits = bits_as<u32>(x);
-  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return bits_as<float>(bits);
 }
+FUNCTION float from_bf16(u16 x) { return bits_as<float>((u32)x << 16); }
+FUNCTION u16 to_bf16(float x) { return bits_as<u32>(round_bf16(x)) >> 16; }
 FUNCTION float round_f16(float x) { return from_f16(to_f16(x)); }
-FUNCTION float round_bf16(float x) { return from_bf16(to_bf16(x)); }
+FUNCTION float to_tf32(float x) { return bits_as<float>(x != x ? 0x7fffe000u : bits_as<u32>(x) + 0x1000 & ~0x1fffu); }
 
 template <class T> FUNCTION int clamp_index(T i, int last) {
   return i < 0 ? 0 : (i64)i > last || (i64)i < 0 ? last : (int)i;
@@ -66,7 +63,8 @@ FUNCTION float minimum(float a, float b) {
 }
 #endif
 template <class T> FUNCTION T sign_of(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x; }
-template <class T> FUNCTION T logistic(T x) { return T(1) / (T(1) + exp(-x)); }
+FUNCTION float logistic(float x) { return reciprocal(1 + exp(-x)); }
+FUNCTION double logistic(double x) { return 1 / (1 + exp(-x)); }
 
 // Integers wrap around, and no division or shift is undefined.
 template <class T> struct Limits {

@@ -68,13 +68,18 @@ class Index:
         low, high = self.bounds
         return [f"{self} >= 0"] * (low < 0) + [f"{self} < {size}"] * (high >= size)
 
+    def is_outside(self, size: int) -> bool:
+        """Whether it is never in `range(size)`."""
+        low, high = self.bounds
+        return high < 0 or low >= size
+
     def digit(self, stride: int, size: int) -> Index:
         """`self / stride % size`, of an index that is not negative."""
-        high = self.bounds[1]
-        if not self.terms or size == 1 or high < stride:
-            return Index(self.constant // stride % size if not self.terms else 0)
-        if stride == 1 and high < size:
-            return self
+        low, high = self.bounds
+        if size == 1 or low // stride == high // stride:
+            return Index(high // stride % size)
+        if stride == 1 and low // size == high // size:
+            return self + -(high // size * size)
         text = self.operand + f" / {stride}" * (stride > 1) + f" % {size}" * (high >= stride * size)
         return Index(0, ((Atom(f"({text})", size, self, stride), 1),))
 

@@ -18,7 +18,11 @@ from jaxopt_fuse._kernels.ops.index import Index, flatten, unflatten
 from jaxopt_fuse._scan.refusal import Refusal
 
 _SAME = RELABELLING | {"copy", "name", "stop_gradient"}
-_REDUCERS = {"sum": "add", "prod": "mul", **{x: x for x in ("max", "min", "and", "or", "xor")}}
+REDUCERS = {
+    "reduce_sum": "add",
+    "reduce_prod": "mul",
+    **{f"reduce_{op}": op for op in ("max", "min", "and", "or", "xor")},
+}
 _CUMULATIVE = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
 
 
@@ -95,15 +99,17 @@ def _concatenate(node: Node, result: Value, at: At, operands: Sequence[Reader]) 
     ends = itertools.accumulate(x.shape[axis] for x in node.inputs)
     for read, piece, end in zip(operands, node.inputs, ends, strict=True):
         size = piece.shape[axis]
-        part = read([*at[:axis], (at[axis] + (size - end)).clamped(size), *at[axis + 1 :]])
-        text += part if end == result.shape[axis] else f"{at[axis]} < {end} ? {part} : "
+        if not (within := at[axis] + (size - end)).is_outside(size):
+            part = read([*at[:axis], within.clamped(size), *at[axis + 1 :]])
+            text += part if at[axis].bounds[1] < end else f"{at[axis]} < {end} ? {part} : "
     return text
 
 
 def _stack(node: Node, result: Value, at: At, operands: Sequence[Reader]) -> str:
     axis = node.params["axis"]
-    *others, last = (read([*at[:axis], *at[axis + 1 :]]) for read in operands)
-    return "".join(f"{at[axis]} == {n} ? {part} : " for n, part in enumerate(others)) + last
+    low, high = at[axis].bounds
+    *others, last = (read([*at[:axis], *at[axis + 1 :]]) for read in operands[low : high + 1])
+    return "".join(f"{at[axis]} == {n} ? {part} : " for n, part in enumerate(others, low)) + last
 
 
 def _pad(node: Node, result: Value, at: At, operands: Sequence[Reader]) -> str:
@@ -112,6 +118,8 @@ def _pad(node: Node, result: Value, at: At, operands: Sequence[Reader]) -> str:
     for i, size, (low, _, gap) in configs:
         shifted, stride = i + -int(low), int(gap) + 1
         span = (size - 1) * stride + 1
+        if shifted.is_outside(span):
+            return operands[1](())
         inside += shifted.is_within(span) + [f"{shifted.operand} % {stride} == 0"] * (stride > 1)
         source.append(shifted.clamped(span).digit(stride, size))
     return choose(inside, operands[0](source), operands[1](()))
@@ -125,7 +133,7 @@ def _with_axes(at: At, axes: Sequence[int], others: At) -> list[Index]:
 
 def _reduce(node: Node, result: Value, at: At, operands: Sequence[Reader]) -> Fold:
     axes = sorted(node.params["axes"])
-    first, merge = combiner(_REDUCERS[node.op.removeprefix("reduce_")], result.dtype)
+    first, merge = combiner(REDUCERS[node.op], result.dtype)
     return Fold(
         [node.inputs[0].shape[axis] for axis in axes],
         first,
@@ -194,7 +202,7 @@ def _unwrap(node: Node, result: Value, at: At, operands: Sequence[Reader]) -> st
 
 RULES: dict[str, Rule] = {
     **indexed.RULES,
-    **{f"reduce_{name}": _reduce for name in _REDUCERS},
+    **dict.fromkeys(REDUCERS, _reduce),
     **dict.fromkeys(_CUMULATIVE, _cumulative),
     "concatenate": _concatenate,
     "dot_general": _dot,

@@ -19,6 +19,16 @@ def has_weights(loop: Loop) -> bool:
     return loop.length > 1 and any(loop.weight_side(node) is not None for node in loop.body.nodes)
 
 
+def may_hold_weights(loop: Loop, site: Site) -> bool:
+    """Whether a generated kernel is likely to keep the recurrent weights of `loop` on the chip."""
+    context, target = site.context, site.target
+    if "kernels" not in context.passes or target.architecture is None or context.auto_sharded:
+        return False
+    sides = {node: loop.weight_side(node) for node in loop.body.nodes if loop.is_recurrent(node)}
+    weights = {node.inputs[side] for node, side in sides.items() if side is not None}
+    return ir.nbytes(weights) <= target.processors // 2 * target.shared_bytes
+
+
 def why_not_thinned(loop: Loop, site: Site) -> Refusal | None:
     """Why a loop that `has_weights` keeps its matmuls, if it does."""
     body = loop.body

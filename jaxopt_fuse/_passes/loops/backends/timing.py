@@ -5,6 +5,7 @@ import math
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir.mobility import Kind, kind
 from jaxopt_fuse._ir.primitives import MATMULS
+from jaxopt_fuse._kernels.mapping import Mapped
 from jaxopt_fuse._passes.loops.thin.stages import Plan
 from jaxopt_fuse._scan.loop import Loop
 from jaxopt_fuse._target import Target
@@ -14,6 +15,7 @@ _FUSED_KERNELS = 0.5  # in one of several steps that XLA is free to fuse
 _KERNELS_PER_LOOP = 3
 _KERNELS_FOR_ODD_STEPS = 6
 KERNEL_MARGIN = 2  # on the price of a generated kernel, whose estimate is the roughest
+_TEAM_SHARE = 0.5  # of that, for one that keeps weights on the chip
 _STEPS_OF_A_WHILE = 8  # a guess, for a loop whose length is not known
 
 
@@ -29,6 +31,12 @@ def step_seconds(loop: Loop, target: Target) -> float:
     return (
         len(loop.body.outputs) * target.kernel_seconds + moved + _graph_seconds(loop.body, target)
     )
+
+
+def kernel_seconds(length: int, mapped: Mapped, target: Target) -> float:
+    """A generated kernel that takes `length` steps."""
+    margin = KERNEL_MARGIN * (_TEAM_SHARE if mapped.load_seconds else 1)
+    return margin * (length * mapped.step_seconds + mapped.load_seconds + target.kernel_seconds)
 
 
 def while_step_seconds(step: ir.Graph, target: Target) -> float:

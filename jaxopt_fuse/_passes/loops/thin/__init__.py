@@ -38,6 +38,7 @@ class Candidate(NamedTuple):
     plan: Plan | None = None
     joint_plan: Plan | None = None
     refusal: Refusal | None = None
+    kernel_plan: Plan | None = None
 
 
 def candidates(site: Site) -> tuple[list[Candidate], Site]:
@@ -65,8 +66,16 @@ def _plan(loop: Loop, site: Site) -> Candidate:
         plan = make_plan(gathered)
         small = [value for value in plan.hoisted if value.size <= loop.width]
         plan = dataclasses.replace(plan, hoisted=small)
-        return Candidate(loop, plan, plan)
-    return Candidate(loop, plan, plan if joint is alone else make_plan(joint))
+        return Candidate(loop, plan, plan, kernel_plan=plan)
+    kernel = _for_kernels(gathered, site)
+    return Candidate(
+        loop, plan, plan if joint is alone else make_plan(joint), kernel_plan=make_plan(kernel)
+    )
+
+
+def _for_kernels(loop: Loop, site: Site) -> Loop:
+    loop = matmuls.merge(matmuls.separate(matmuls.widen(loop), site.target), vectors=True)
+    return gates.join_sums(matmuls.merge_after(loop)) if loop.is_backward else loop
 
 
 def _reshape_matmuls(loop: Loop, context: Context) -> tuple[Loop, Loop]:

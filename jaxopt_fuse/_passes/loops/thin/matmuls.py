@@ -155,24 +155,52 @@ def _slices(array: Any, sizes: Iterable[int], axis: int) -> list[Any]:
     return [lax.slice_in_dim(array, start, stop, axis=axis) for start, stop in bounds]
 
 
-def merge(loop: Loop) -> Loop:
-    """Join matmuls that share their input, then recurrent ones whose results are added."""
-    loop = _merge_shared(loop)
-    return _merge_added(loop, _recurrent_matmuls(loop))
+def widen(loop: Loop) -> Loop:
+    """Let a gradient's matmuls give the float32 that they are cast to, so that they can be joined."""
+    editor = ir.Editor(loop.body)
+    for dense in _recurrent_matmuls(loop) if loop.computes_gradients else ():
+        users = loop.body.users(dense.output)
+        if loop.body.use_count(dense.output) == len(users) == 1 and _is_cast_up(users[0]):
+            wide = functools.partial(dense.apply, preferred_element_type=np.dtype(np.float32))
+            editor.replace(
+                users[0].outputs, editor.call(wide, dense.input, dense.weight, like=dense.node)
+            )
+    return loop.with_body(editor.finish())
+
+
+def _is_cast_up(node: ir.Node) -> bool:
+    old, new = node.inputs[0], node.outputs[0]
+    is_wide = new.dtype == np.float32 and not new.aval.weak_type
+    return (
+        node.op == "convert_element_type" and is_float(old) and old.dtype.itemsize == 2 and is_wide
+    )
+
+
+def merge(loop: Loop, *, vectors: bool = False) -> Loop:
+    """Join matmuls that share their input, then recurrent ones whose results are added.
+
+    Recurrent ones of a single row are joined only with `vectors`.
+    """
+    loop = _merge_shared(loop, vectors)
+    return _merge_added(loop, [x for x in _recurrent_matmuls(loop) if vectors or not x.is_vector])
 
 
 def merge_after(loop: Loop) -> Loop:
     """Join added matmuls that only read the recurrence, as those of an input's gradient do."""
     after = [dense for dense in _matmuls(loop) if not loop.is_recurrent(dense.node)]
-    return _merge_added(loop, [dense for dense in after if dense.input in loop.cycles])
+    return _merge_added(
+        loop, [dense for dense in after if dense.input in loop.cycles and not dense.is_vector]
+    )
 
 
-def _merge_shared(loop: Loop) -> Loop:
+def _merge_shared(loop: Loop, vectors: bool) -> Loop:
     groups = collections.defaultdict(list)
     for dense in _matmuls(loop):
         cycle = loop.cycles.get(dense.output)
         activations = loop.length * (dense.input.size + dense.output.size)
-        is_worth_a_copy = not dense.is_vector if cycle else dense.weight.size <= activations
+        is_worth_a_copy = (
+            (vectors or not dense.is_vector) if cycle else dense.weight.size <= activations
+        )
         if is_worth_a_copy:
             groups[dense.input, cycle, dense.signature].append(dense)
     editor = ir.Editor(loop.body)
@@ -194,11 +222,7 @@ def _side_by_side(dense: _Dense, x: Any, *weights: Any) -> Sequence[Any]:
 
 def _merge_added(loop: Loop, candidates: Iterable[_Dense]) -> Loop:
     body = loop.body
-    mergeable = {
-        dense.output: dense
-        for dense in candidates
-        if body.use_count(dense.output) == 1 and not dense.is_vector
-    }
+    mergeable = {dense.output: dense for dense in candidates if body.use_count(dense.output) == 1}
     editor = ir.Editor(body)
     visited: set[ir.Node] = set()
     for node in reversed(body.nodes):

@@ -18,6 +18,7 @@ from jaxopt_fuse._ir import is_float, nbytes
 from jaxopt_fuse._ir.mobility import Kind, first_outside, kind
 from jaxopt_fuse._ir.primitives import ARITHMETIC, VIEWS
 from jaxopt_fuse._passes.loops.analyse.cut import cheapest_cut, storage_price
+from jaxopt_fuse._passes.loops.analyse.network import may_hold_weights
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
 from jaxopt_fuse._scan.loop import Loop
 from jaxopt_fuse._scan.pairing import Pair
@@ -48,7 +49,8 @@ def shrink_all(
                 continue
             if not is_network and lean[0].freed < forward.length * site.target.least_recomputed:
                 continue
-            if is_network and site.target.launches_loops and not site.context.auto_sharded:
+            is_launched = site.target.launches_loops and not may_hold_weights(forward, site)
+            if is_network and is_launched and not site.context.auto_sharded:
                 lean = _join_all(*lean)
             current[forward.node], current[backward.node] = lean
             site.context.applied(

@@ -8,10 +8,11 @@ from typing import Any
 from jaxopt_fuse._kernels.flatten import require_no_effects
 from jaxopt_fuse._kernels.launch import require_usable
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
+from jaxopt_fuse._passes.loops.backends import timing
 from jaxopt_fuse._passes.loops.backends.kernel.call import Call
+from jaxopt_fuse._passes.loops.backends.kernel.networks import network_offer
 from jaxopt_fuse._passes.loops.backends.kernel.sums import split_sums
 from jaxopt_fuse._passes.loops.backends.offer import Offer
-from jaxopt_fuse._passes.loops.backends.timing import KERNEL_MARGIN
 from jaxopt_fuse._passes.loops.thin import Candidate
 from jaxopt_fuse._scan.loop import Loop
 from jaxopt_fuse._scan.refusal import Refusal
@@ -20,24 +21,29 @@ PASS = "kernels"
 
 
 def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
-    loop, plan = pending[0].loop, pending[0].plan
+    """A network's recurrence alone. Unless it is in training, also the whole of its step."""
+    loop, plan = pending[0].loop, pending[0].kernel_plan
     if site.target.architecture is None or loop.length < 2:
         return
-    if plan is not None and loop.is_differentiated:
-        raise Refusal("network-in-training", "a network in training gains more from large matmuls")
+    if plan is not None:
+        thinned = functools.partial(network_offer, loop, plan, site)
+        if loop.is_differentiated:
+            yield _if_usable(thinned())
+            return
+        with contextlib.suppress(Refusal):
+            yield _if_usable(thinned())
     call, function = _fastest(loop, site)
-    require_usable()
-    seconds = KERNEL_MARGIN * (loop.length * call.mapped.step_seconds + site.target.kernel_seconds)
+    seconds = timing.kernel_seconds(loop.length, call.mapped, site.target)
     note = f"ran a scan of {loop.length} steps as one kernel, with {call.mapped.description}"
-    yield Offer(
-        [loop],
-        seconds,
-        "one-kernel",
-        [note],
-        function,
-        loop.operands,
-        listing=call.mapped.kernel.source,
+    listing = call.mapped.kernel.source
+    yield _if_usable(
+        Offer([loop], seconds, "one-kernel", [note], function, loop.operands, listing=listing)
     )
+
+
+def _if_usable(offer: Offer) -> Offer:
+    require_usable()
+    return offer
 
 
 def _fastest(loop: Loop, site: Site) -> tuple[Call, Callable[..., list[Any]]]:
@@ -47,10 +53,10 @@ def _fastest(loop: Loop, site: Site) -> tuple[Call, Callable[..., list[Any]]]:
     split = split_sums(loop)
     if split is not None and split.stacked_bytes <= site.around.spare_for(loop):
         with contextlib.suppress(Refusal):
-            call = Call(split.inner, site)
+            call = Call.of(split.inner, site)
             options.append((call, functools.partial(split.run, call)))
     try:
-        call = Call(loop, site)
+        call = Call.of(loop, site)
         options.insert(0, (call, call))
     except Refusal:
         if not options:

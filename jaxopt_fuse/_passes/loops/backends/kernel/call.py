@@ -1,47 +1,73 @@
 """A scan as a call of a kernel, on arrays in the layout that the program has them in."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax import lax
 
 from jaxopt_fuse import _ir as ir
-from jaxopt_fuse._kernels.launch import launch
+from jaxopt_fuse._kernels.launch import Function, launch
 from jaxopt_fuse._kernels.mapping import map_step
 from jaxopt_fuse._kernels.step import Step
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
 from jaxopt_fuse._passes.loops.backends.unrolled import run_unrolled, unroll_or_one
 from jaxopt_fuse._scan.loop import Loop
 from jaxopt_fuse._scan.refusal import Refusal
+from jaxopt_fuse._target import Target
 
 
 class Call:
-    """Maps the operands of `loop` to its results. Raises a `Refusal` if there is no kernel."""
+    """Maps the operands of `scan` to its results, as `plain` does.
 
-    def __init__(self, loop: Loop, site: Site) -> None:
+    Raises a `Refusal` if there is no kernel. `layouts` are as a `Step` has them.
+    """
+
+    def __init__(
+        self,
+        scan: ir.Scan,
+        plain: Function,
+        target: Target,
+        layouts: Iterable[tuple[int, Sequence[int]]] = (),
+    ) -> None:
+        self._scan, self._function, self._layouts = scan, plain, dict(layouts)
+        step = Step.of(scan.body, scan.num_consts, scan.num_carry, scan.length, scan.reverse)
+        self._prologue, self._added = step.prologue, step.num_consts - scan.num_consts
+        shifted = {self._added + n: order for n, order in self._layouts.items()}
+        self.mapped = map_step(dataclasses.replace(step, layouts=shifted), target)
+
+    @classmethod
+    def of(cls, loop: Loop, site: Site) -> "Call":
         require_whole([*loop.operands, *loop.results], site)
-        self.loop = loop
-        step = Step.of(loop.body, len(loop.consts), len(loop.init), loop.length, loop.scan.reverse)
-        self._layouts = dict(_layouts(loop, site.graph))
-        layouts = {len(step.tables) + n: order for n, order in self._layouts.items()}
-        self._tables = [table.data for table in step.tables]
-        self.mapped = map_step(dataclasses.replace(step, layouts=layouts), site.target)
-        self._unroll = unroll_or_one(loop, site)
+        plain = functools.partial(run_unrolled, loop, unroll_or_one(loop, site))
+        return cls(loop.as_scan(), plain, site.target, _layouts(loop, site.graph))
 
     def __call__(self, *operands: Any) -> list[Any]:
-        count = len(operands)
+        added = ir.emit(self._prologue, *operands[: self._scan.num_consts])[: self._added]
         stored = self._arranged(operands, 0, undo=False)
-        avals = jax.make_jaxpr(self._plain)(*self._tables, *stored).out_avals
-        results = launch(self.mapped.kernel, self._plain, avals, *self._tables, *stored)
-        return self._arranged(results, count, undo=True)
+        avals = [value.aval for value in self._results]
+        results = launch(self.mapped.kernel, self._plain, avals, *added, *stored)
+        return self._arranged(results, len(operands), undo=True)
+
+    @functools.cached_property
+    def _results(self) -> Sequence[ir.Value]:
+        """Values with the types of the kernel's results."""
+        scan, body = self._scan, self._scan.body
+
+        def stacked(*arrays: Any) -> list[Any]:
+            carry, ys = scan.split_outputs(arrays)
+            stacks = [lax.broadcast(y, (scan.length,)) for y in ys]
+            return self._arranged([*carry, *stacks], len(body.inputs), undo=False)
+
+        steps = *scan.split_inputs(body.inputs)[1], *scan.split_outputs(body.outputs)[1]
+        return ir.trace(stacked, *(value.aval for value in steps)).outputs
 
     def _plain(self, *stored: Any) -> list[Any]:
-        operands = self._arranged(stored[len(self._tables) :], 0, undo=True)
-        results = run_unrolled(self.loop, self._unroll, *operands)
-        return self._arranged(results, len(operands), undo=False)
+        operands = self._arranged(stored[self._added :], 0, undo=True)
+        results = self._arranged(self._function(*operands), len(operands), undo=False)
+        return list(map(ir.conform, results, self._results))
 
     def _arranged(self, arrays: Sequence[Any], start: int, *, undo: bool) -> list[Any]:
         """`arrays` as the kernel has them, or back. XLA cancels this with the program's own."""

@@ -1,6 +1,5 @@
 """A `while_loop` as one kernel, in which each row stops on its own."""
 
-import functools
 from typing import Any
 
 from jaxopt_fuse import _ir as ir
@@ -36,9 +35,11 @@ def run_as_kernel(editor: ir.Editor, node: ir.Node, site: Site) -> tuple[str, st
     require_usable()
 
     def plain(*operands: Any) -> Any:
-        return ir.bind(node, *operands[len(step.tables) :])
+        return ir.bind(node, *operands[step.num_consts - second :])
 
-    avals, tables = [value.aval for value in node.outputs], [table.data for table in step.tables]
-    call = functools.partial(launch, mapped.kernel, plain, avals, *tables)
+    def call(*operands: Any) -> list[Any]:
+        avals, consts = [x.aval for x in node.outputs], ir.emit(step.prologue, *operands[:second])
+        return launch(mapped.kernel, plain, avals, *consts, *operands[second:])
+
     editor.replace(node.outputs, editor.call(call, *node.inputs, like=node))
     return mapped.description, mapped.kernel.source

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -43,20 +43,24 @@ class Schedule:
     unit_axes: int = 0
 
 
-def execute(plan: Plan, schedule: Schedule, *operands: Any) -> list[Any]:
-    """The results of `plan.loop` on `operands`."""
+# (a stage's step, a number of steps, *consts, *carry, *xs) -> [*carry, *ys]
+StageRunner = Callable[..., list[Any]]
+
+
+def execute(plan: Plan, span: int, run: StageRunner, *operands: Any) -> list[Any]:
+    """The results of `plan.loop` on `operands`, in blocks of `span` steps."""
     loop = plan.loop
     consts, carry, xs = loop.as_scan().split_inputs(operands)
     fixed, carry = prepare(plan, consts, carry)
 
     def steps(carry: list[Any], xs: list[Any], _: Any, length: int) -> tuple[Any, Any]:
         block = Block(plan, fixed, carry, xs, length)
-        block.run_stages(schedule)
+        block.run_stages(run)
         totals, ys = block.results()
         return add_up(plan.sums, loop, block.carry, totals, block.fixed), ys
 
     carry, ys = scan_blocks(
-        steps, carry, xs, length=loop.length, span=schedule.block, reverse=loop.scan.reverse
+        steps, carry, xs, length=loop.length, span=span, reverse=loop.scan.reverse
     )
     return [conform(a, value) for a, value in zip([*carry, *ys], loop.results, strict=True)]
 
@@ -65,6 +69,20 @@ def prepare(plan: Plan, consts: Sequence[Any], init: Sequence[Any]) -> tuple[lis
     """The arrays of `plan.fixed`, and the carry that the first block starts from."""
     fixed = ir.emit(ir.subgraph(plan.loop.body, plan.loop.step_consts, plan.fixed), *consts)
     return fixed, [widen(c) if index in plan.sums.terms else c for index, c in enumerate(init)]
+
+
+def run_stage(
+    scan: ir.Scan, schedule: Schedule, recurrence: Recurrence, length: int, *operands: Any
+) -> list[Any]:
+    """A `StageRunner` for what was `scan`, once it has the first two arguments."""
+    consts, init, xs = recurrence.as_scan(scan, length).split_inputs(operands)
+    step = functools.partial(take_step, recurrence.graph, schedule.fenced, consts)
+    if schedule.copies_rows:
+        step = functools.partial(with_cut_rows_copied, step, recurrence)
+    axes = range(schedule.unit_axes)
+    step = functools.partial(_with_unit_axes, step, axes)
+    finals, ys = run_steps(step, init, xs, length, scan, schedule)
+    return [*finals, *(lax.squeeze(y, [1 + i for i in axes]) for y in ys)]
 
 
 def run_steps(
@@ -108,18 +126,13 @@ class Block:
             self.stacked[loop.carry_in[index]] = counts
             self.carry[index] = counters.at_the_end(init[index], stride, length)
 
-    def run_stages(self, schedule: Schedule) -> None:
+    def run_stages(self, run: StageRunner) -> None:
         for stage in self.plan.stages:
             recurrence = Recurrence.of(self.plan, stage)
             consts = [self.fixed[value] for value in recurrence.consts]
-            step = functools.partial(take_step, recurrence.graph, schedule.fenced, consts)
-            if schedule.copies_rows:
-                step = functools.partial(with_cut_rows_copied, step, recurrence)
             init, xs = self.operands(recurrence)
-            axes = range(schedule.unit_axes)
-            step = functools.partial(_with_unit_axes, step, axes)
-            finals, ys = run_steps(step, init, xs, self.length, self.loop.scan, schedule)
-            self.record(recurrence, finals, [lax.squeeze(y, [1 + i for i in axes]) for y in ys])
+            results = run(recurrence, self.length, *consts, *init, *xs)
+            self.record(recurrence, results[: len(init)], results[len(init) :])
 
     def operands(self, recurrence: Recurrence) -> tuple[list[Any], list[Any]]:
         """The first carry and the xs of a stage, once those before it have been recorded."""

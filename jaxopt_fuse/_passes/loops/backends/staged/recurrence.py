@@ -40,6 +40,10 @@ class Recurrence:
         graph = ir.subgraph(loop.body, [*consts, *before, *xs], [*after, *ys])
         return cls(stage, graph, consts, xs, ys)
 
+    def as_scan(self, original: ir.Scan, length: int) -> ir.Scan:
+        counts = {"num_consts": len(self.consts), "num_carry": len(self.stage.carries)}
+        return dataclasses.replace(original, body=self.graph, length=length, **counts)  # type: ignore[arg-type]
+
     @property
     def signature(self) -> tuple[Any, ...]:
         return len(self.consts), len(self.xs), [value.aval for value in self.graph.inputs]

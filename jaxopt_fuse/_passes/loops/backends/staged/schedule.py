@@ -18,7 +18,7 @@ from jaxopt_fuse._scan.refusal import Refusal
 Claims = list[tuple[Room, Claim]]
 
 SMALLEST_BLOCK = 2
-_NEGLIGIBLE_SCRATCH = 1 << 20  # bytes on a GPU, which are not worth giving up the rewrite for
+NEGLIGIBLE_SCRATCH = 1 << 20  # bytes on a GPU, which are not worth giving up the rewrite for
 
 _MOST_UNIT_AXES = 3
 _MOST_UNROLLED = 8  # each copy of the step is compiled
@@ -52,11 +52,8 @@ def _largest_block(plan: Plan, site: Site, unroll: int) -> tuple[int, Claims]:
     loop, around, target = plan.loop, site.around, site.target
     is_eager = target.allocates_eagerly
     spare = around.spare_for(loop) - (0 if around.has_backward_loop else nbytes(plan.hoisted))
-    ports = zip(loop.step_xs, loop.xs, strict=True)
-    xs = [inner for inner, outer in ports if _is_disposable(outer, loop, site.graph)]
     per_step = peak_bytes(plan, loop.step_xs, target)
-    block = loop.length
-    stacked = block * (peak_bytes(plan, xs, target) - nbytes([*xs, *loop.step_ys]))
+    block, stacked = loop.length, stacked_bytes(plan, site)
     most = min((spare - around.negligible) // max(per_step, 1), loop.length // 2)
     # A GPU may make a stack early too, unless it has a shape of its own: see `unit_axes`.
     early = early_bytes(plan, block) if is_eager or not plan.sums.terms else 0
@@ -66,7 +63,7 @@ def _largest_block(plan: Plan, site: Site, unroll: int) -> tuple[int, Claims]:
         if is_eager:
             return _shared_blocks(plan, around, most, per_step, unroll)
         if most < SMALLEST_BLOCK:
-            raise _no_room()
+            raise no_room()
         block, claims = block_size(loop.length, most, multiple_of=unroll), []
         stacked = block * per_step
     if not target.splits_sums or not (loop.freed or (plan.sums.terms and not around.nested)):
@@ -79,9 +76,17 @@ def _largest_block(plan: Plan, site: Site, unroll: int) -> tuple[int, Claims]:
     added = {n: sizes[n] + scratch_bytes(plan, n, target) - around.freed for n in sizes}
     # The largest that fits, or else the leanest.
     block = min(added, key=lambda n: max(added[n], around.headroom))
-    if loop.freed and added[block] > max(around.headroom, _NEGLIGIBLE_SCRATCH):
-        raise _no_room()
+    if loop.freed and added[block] > max(around.headroom, NEGLIGIBLE_SCRATCH):
+        raise no_room()
     return block, claims
+
+
+def stacked_bytes(plan: Plan, site: Site) -> int:
+    """What running all steps at once adds to the loop's own xs and ys."""
+    loop = plan.loop
+    ports = zip(loop.step_xs, loop.xs, strict=True)
+    xs = [inner for inner, outer in ports if _is_disposable(outer, loop, site.graph)]
+    return loop.length * (peak_bytes(plan, xs, site.target) - nbytes([*xs, *loop.step_ys]))
 
 
 def _shared_blocks(
@@ -95,7 +100,7 @@ def _shared_blocks(
         if _fit(claims := _claims(plan.loop, around, claim, early_bytes(plan, odd))):
             return block, claims
         most = block - 1
-    raise _no_room()
+    raise no_room()
 
 
 def _claims(loop: Loop, around: Surroundings, claim: Claim, early: int) -> Claims:
@@ -109,7 +114,7 @@ def _fit(claims: Claims) -> bool:
     return all(room.fits(claim) for room, claim in claims)
 
 
-def _no_room() -> Refusal:
+def no_room() -> Refusal:
     return Refusal("no-room", "running even two steps' matmuls at once would take too much memory")
 
 

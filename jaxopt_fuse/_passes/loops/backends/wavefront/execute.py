@@ -15,7 +15,13 @@ from jax import lax
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir import conform
-from jaxopt_fuse._passes.loops.backends.staged.execute import Block, Schedule, prepare, run_steps
+from jaxopt_fuse._passes.loops.backends.staged.execute import (
+    Block,
+    Schedule,
+    prepare,
+    run_stage,
+    run_steps,
+)
 from jaxopt_fuse._passes.loops.backends.staged.recurrence import take_step
 from jaxopt_fuse._passes.loops.backends.wavefront.members import Member, Wavefront
 from jaxopt_fuse._passes.loops.thin.totals import add_up, no_totals
@@ -91,7 +97,7 @@ class _Runner:
             outside = inputs.read(self.given, start, self.odd)
             xs = inputs.compute(outside, [made[y] for y in inputs.sources], self.odd)
             block = Block(member.plan, fixed, state.carry, xs, self.odd)
-            block.run_stages(self.schedule)
+            block.run_stages(functools.partial(run_stage, block.loop.scan, self.schedule))
             totals, ys = block.results()
             made.update(zip(member.loop.ys, ys, strict=True))
             states.append(_State(block.carry, totals, _write(state.ys, ys, start), state.recent))

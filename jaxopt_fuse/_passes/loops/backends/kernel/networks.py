@@ -1,0 +1,75 @@
+"""A thinned loop, with a kernel for each of its stages and large matmuls around them."""
+
+import functools
+from typing import Any
+
+from jaxopt_fuse._ir import nbytes
+from jaxopt_fuse._passes.loops.analyse.surroundings import Site
+from jaxopt_fuse._passes.loops.backends import timing
+from jaxopt_fuse._passes.loops.backends.kernel.call import Call, require_whole
+from jaxopt_fuse._passes.loops.backends.offer import Offer
+from jaxopt_fuse._passes.loops.backends.staged import in_stages
+from jaxopt_fuse._passes.loops.backends.staged.execute import Schedule, run_stage
+from jaxopt_fuse._passes.loops.backends.staged.memory import peak_bytes, scratch_bytes
+from jaxopt_fuse._passes.loops.backends.staged.notes import what_moved
+from jaxopt_fuse._passes.loops.backends.staged.recurrence import Recurrence
+from jaxopt_fuse._passes.loops.backends.staged.schedule import (
+    NEGLIGIBLE_SCRATCH,
+    SMALLEST_BLOCK,
+    no_room,
+    stacked_bytes,
+)
+from jaxopt_fuse._passes.loops.thin.stages import Plan
+from jaxopt_fuse._scan.blocks import block_size
+from jaxopt_fuse._scan.loop import Loop
+from jaxopt_fuse._scan.refusal import Refusal
+
+
+def network_offer(loop: Loop, plan: Plan, site: Site) -> Offer:
+    """Raises a `Refusal` unless every stage has a kernel."""
+    require_whole([*loop.operands, *loop.results], site)
+    if not plan.stages:
+        raise Refusal("no-gain", "it has no recurrence left")
+    block = _largest_block(plan, site)
+    schedule = Schedule(block, unroll=min(block, 8), fenced=True, indexed=False)
+
+    @functools.cache
+    def call(number: int, length: int) -> Call:
+        recurrence = Recurrence.of(plan, plan.stages[number])
+        plain = functools.partial(run_stage, loop.scan, schedule, recurrence, length)
+        return Call(recurrence.as_scan(loop.scan, length), plain, site.target)
+
+    def run(recurrence: Recurrence, length: int, *operands: Any) -> list[Any]:
+        return call(plan.stages.index(recurrence.stage), length)(*operands)
+
+    kernels = [call(number, block).mapped for number in range(len(plan.stages))]
+    each = sum(timing.kernel_seconds(block, x, site.target) for x in kernels)
+    parts = what_moved(loop, plan)
+    parts += [f"it runs in blocks of {block} steps to bound memory"] * (block < loop.length)
+    parts += [f"its recurrence is one kernel, with {x.description}" for x in kernels]
+    return Offer(
+        [loop],
+        each * loop.length / block,
+        "one-kernel",
+        ["; ".join(dict.fromkeys(parts))],
+        in_stages(loop, plan, block, run, site),
+        loop.operands,
+        listing="\n".join(x.kernel.source for x in kernels),
+    )
+
+
+def _largest_block(plan: Plan, site: Site) -> int:
+    """Nothing that a kernel writes exists before it runs, so loops don't share what is spare."""
+    loop, around = plan.loop, site.around
+    room = around.spare_for(loop) - (0 if around.has_backward_loop else nbytes(plan.hoisted))
+    room = max(
+        room, (around.backward if loop.is_backward else around.forward).limit * loop.is_paired
+    )
+    per_step = peak_bytes(plan, loop.step_xs, site.target)
+    block, stacked = loop.length, stacked_bytes(plan, site)
+    while stacked + max(scratch_bytes(plan, block, site.target) - NEGLIGIBLE_SCRATCH, 0) > room:
+        if block < 2 * SMALLEST_BLOCK:
+            raise no_room()
+        block = block_size(loop.length, block // 2)
+        stacked = block * per_step
+    return block
