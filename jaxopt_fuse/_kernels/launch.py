@@ -9,6 +9,7 @@ import functools
 import hashlib
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxopt_fuse._host.warn import warn_caller
+from jaxopt_fuse._ir import is_tracing
 from jaxopt_fuse._ir.versions import is_for_one_device
 from jaxopt_fuse._kernels.cuda.nvrtc import compile_to_ptx
 from jaxopt_fuse._kernels.kernel import NAME, Kernel
@@ -29,11 +31,14 @@ Function = Callable[..., Sequence[Any]]
 
 _TARGET = "__gpu$xla.gpu.ptx"
 _PROBE = Kernel(f'extern "C" __global__ void {NAME}(const int* x, int* y) {{ *y = *x + 1; }}', 1, 1)
+_compilers = ThreadPoolExecutor(4, "nvrtc")
 _has_warned = threading.Event()
 
 
 def launch(kernel: Kernel, plain: Function, avals: Sequence[Any], *operands: Any) -> list[Any]:
     """`plain(*operands)`, whose results have the types `avals`, by `kernel` if that can be."""
+    if (card := local_card()) is not None and kernel.runs_on(card):
+        _compiling(kernel, card)  # beside the rest of tracing, and beside other kernels
     bind = functools.partial(loop_kernel.bind, kernel=kernel)
     if not kernel.mailbox_bytes:
         return bind(*operands, plain=_Plain(plain), avals=tuple(avals))
@@ -87,11 +92,19 @@ def _warn(problem: str) -> None:
         )
 
 
-def _config(kernel: Kernel, card: Target) -> str:
+def _name(kernel: Kernel) -> str:
     """Each source gets a name of its own, so that a profile and XLA's caches tell them apart."""
-    name = f"{NAME}_{hashlib.sha256(kernel.source.encode()).hexdigest()[:12]}"
-    source = kernel.source.replace(f" {NAME}(", f" {name}(", 1)
-    data = "\\" + compile_to_ptx(source, card.architecture).hex("\\")
+    return f"{NAME}_{hashlib.sha256(kernel.source.encode()).hexdigest()[:12]}"
+
+
+@functools.lru_cache(maxsize=256)
+def _compiling(kernel: Kernel, card: Target) -> Future[bytes]:
+    source = kernel.source.replace(f" {NAME}(", f" {_name(kernel)}(", 1)
+    return _compilers.submit(compile_to_ptx, source, card.architecture or "")
+
+
+def _config(kernel: Kernel, card: Target) -> str:
+    name, data = _name(kernel), "\\" + _compiling(kernel, card).result().hex("\\")
     sizes = {
         "grid_x": kernel.blocks,
         "block_x": kernel.block_size,
@@ -107,6 +120,7 @@ class _Plain:
 
     def __init__(self, function: Function) -> None:
         self.function = function
+        self.traced_once = jax.jit(lambda *operands: list(function(*operands)))
 
     def __call__(self, *operands: Any) -> list[Any]:
         return list(self.function(*operands))
@@ -157,7 +171,15 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, plain: _Plain, **_: 
     return results, [0] * len(results)
 
 
-loop_kernel = Primitive("loop_kernel")
+class _LoopKernel(Primitive):
+    def bind(self, *operands: Any, **params: Any) -> Any:
+        """The plain function goes into the jaxpr too. Only `checkify` makes any use of it."""
+        if is_tracing():
+            params["plain"].traced_once(*operands)
+        return super().bind(*operands, **params)
+
+
+loop_kernel = _LoopKernel("loop_kernel")
 loop_kernel.multiple_results = True
 loop_kernel.def_impl(lambda *operands, plain, **_: plain(*operands))
 loop_kernel.def_abstract_eval(lambda *operands, avals, **_: list(avals))

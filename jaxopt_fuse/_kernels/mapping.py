@@ -86,8 +86,8 @@ def _by_teams(
         return write_kernel(step, rows, mapping(team))
 
     moving = nbytes([*step.xs, *step.ys]) / target.bandwidth
-    for cycles, team in choice.options(step, rows, products, target, write):
-        yield max(cycles / target.clock, moving), mapping(team)
+    for cycles, team, ahead in choice.options(step, rows, products, target, write):
+        yield max(cycles / target.clock, moving), mapping(team, ahead)
 
 
 def _describe(rows: Rows, mapping: Mapping) -> str:

@@ -45,7 +45,6 @@ def _is_key(array):
 
 
 def _call(kernel, avals, *operands):
-    nvrtc.compile_to_ptx(kernel.source, "sm_90")
     function = _compile(kernel, len(operands) + len(avals))
     # As bytes, since a callback's thread may not have 64-bit types turned on.
     operands = [_as_bytes(jax.random.key_data(x) if _is_key(x) else x) for x in operands]
@@ -95,6 +94,7 @@ def _fenced(data, at_end):
 
 @functools.cache
 def _compile(kernel, count):
+    nvrtc.compile_to_ptx(kernel.source, "sm_90")
     arguments = ", ".join(f"Pointer{{pointers[{n}]}}" for n in range(count))
     main = f"""
         struct Pointer {{ void* to; template <class T> operator T*() {{ return (T*)to; }} }};

@@ -55,10 +55,17 @@ def test_the_plain_loop_may_hold_what_jax_expands_late():
     assert "stablehlo.while" in exported.mlir_module()
 
 
-def test_checkify_inside_sees_a_nan_in_a_step():
+@pytest.mark.parametrize("is_outside", [False, True])
+def test_checkify_sees_a_nan_in_a_step(is_outside):
     fun = lambda xs: lax.scan(lambda h, x: (h + jnp.nan_to_num(jnp.log(x)), None), xs[0], xs)[0]
-    error, _ = ours(checkify.checkify(fun, checkify.float_checks))(ARGS[1])
+    checked = lambda fun: checkify.checkify(fun, checkify.float_checks)
+    assert listings(ours(fun), ARGS[1])
+    error, _ = (checked(ours(fun)) if is_outside else ours(checked(fun)))(ARGS[1])
     assert "log" in error.get()
+
+
+def test_the_plain_loop_is_not_compiled_beside_the_kernel():
+    assert "stablehlo.while" not in ours().lower(*ARGS).as_text()
 
 
 def test_a_linear_loop_can_be_transposed():
@@ -117,10 +124,10 @@ def fresh_process(monkeypatch):
     if jax.default_backend() != "gpu":
         monkeypatch.setattr(launch, "local_card", lambda: named("sm_90"))
     monkeypatch.setattr(launch, "_has_warned", threading.Event())
-    nvrtc.compile_to_ptx.cache_clear()
-    launch._problem.cache_clear()
+    forget = lambda: (launch._compiling.cache_clear(), launch._problem.cache_clear())
+    forget()
     yield monkeypatch
-    launch._problem.cache_clear()
+    forget()
 
 
 def assert_falls_back_after_one_warning(cause):

@@ -10,7 +10,7 @@ import jaxopt_fuse as jf
 from examples.models.simulations import cart_pole, van_der_pol
 from tests.helpers import assert_trees_match
 from tests.kernels.checks import check, forced, leaky
-from tests.passes.loops.checks import lstm, lstm_weights, normal, rewrite, with_gradients
+from tests.passes.loops.checks import normal, rewrite, with_gradients
 
 
 def kernel_verdicts(fun, *args, target="sm_90"):
@@ -108,17 +108,12 @@ def scanning(step):
         (lambda h: jnp.exp(1j * h).real, (8,), "unknown-dtype", "complex64"),
         (lambda h: jax.debug.callback(id, h) or h, (8,), "has-effects", "side effects"),
         (jax.nn.softmax, (2**20,), "large-row", "1,048,576"),
-        (lambda h: jnp.tanh(h @ jnp.ones((512, 512))), (4, 512), "large-row", "262,144"),
+        (lambda h: jnp.tanh(h @ h), (4, 64, 64), "large-row", "262,144"),
     ],
 )
 def test_a_refusal_names_its_cause(step, shape, code, named):
     (verdict,) = kernel_verdicts(scanning(step), jax.ShapeDtypeStruct((100, *shape), "float32"))
     assert (verdict.applied, verdict.code) == (False, code) and named in verdict.message
-
-
-def test_a_network_in_training_keeps_its_large_matmuls():
-    verdicts = kernel_verdicts(with_gradients(lstm), lstm_weights(), normal(64, 8, 8))
-    assert verdicts and not any(x.applied for x in verdicts)
 
 
 @pytest.mark.parametrize("target", ["cpu", "gpu"])

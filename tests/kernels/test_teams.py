@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxopt_fuse._kernels.teams import choice
 from jaxopt_fuse._kernels.teams.team import Members
-from tests.kernels.checks import as_kernels, check
+from tests.kernels.checks import as_kernels, check, forced
 from tests.passes.loops.checks import evaluate, normal
 
 TEAMS = {
@@ -29,7 +29,7 @@ def on_team(members, spare_registers=32):
     with (
         mock.patch.object(choice, "_teams", lambda *_: [members]),
         mock.patch.object(choice, "_SPARE_REGISTERS", spare_registers),
-        mock.patch("jaxopt_fuse._kernels.mapping._by_rows", lambda *_: []),
+        forced(is_by_rows=False),
     ):
         yield
 

@@ -14,7 +14,6 @@ import numpy as np
 import jaxopt_fuse as jf
 from jaxopt_fuse._packing.packed import assemble, is_packed
 from jaxopt_fuse._passes.loops.analyse import network
-from jaxopt_fuse._passes.loops.backends import wavefront
 from jaxopt_fuse._passes.record import Context, UserError
 from tests.properties.agreement import assert_same_maths
 from tests.properties.arithmetic import EFFECTS
@@ -44,10 +43,7 @@ def quickly():
 @contextlib.contextmanager
 def small_loops_rewritten():
     """Generated programs are too small to gain, and are rewritten all the same."""
-    with (
-        mock.patch.object(network, "_is_tiny", return_value=False),
-        mock.patch.object(wavefront, "_MARGIN", 0),
-    ):
+    with mock.patch.object(network, "_is_tiny", return_value=False):
         yield
 
 
@@ -161,8 +157,6 @@ def _watching_passes():
 
     def note(context, node, code, *details):
         fired.add(context.pass_name)
-        if code == "wavefront":
-            fired.add("wavefronts")
         applied(context, node, code, *details)
 
     with mock.patch.object(Context, "applied", note), warnings.catch_warnings():

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from examples.benchmarks import cudnn, data, lineups
 from examples.benchmarks.case import Case, Contender, Peer
-from examples.models.rnn import LayerNormLSTMCell, StackedRNN
+from examples.models.rnn import LayerNormLSTMCell, ReLUCell, StackedRNN
 
 
 class Size(NamedTuple):
@@ -50,7 +50,8 @@ def rnn_case(name: str, cell: Any, size: Size, *, with_peers: bool) -> Case:
     """One cell at one size, beside cuDNN if `with_peers`."""
     # A GPU's float32 matmul keeps ten bits. In bfloat16 the baseline is the inaccurate one: it
     # adds each step's weight gradient to a bfloat16 sum.
-    tolerance = 0.02 if size.dtype == jnp.float32 else 0.15
+    # With ten bits, some inputs of a ReLU also change their sign, and so lose their gradient.
+    tolerance = 0.02 if size.dtype == jnp.float32 and cell is not ReLUCell else 0.15
     return Case(name, partial(_contenders, cell, size, with_peers), tolerance)
 
 

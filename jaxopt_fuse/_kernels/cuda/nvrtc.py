@@ -1,6 +1,5 @@
 """CUDA C++ to PTX, with NVIDIA's run-time compiler. It needs no GPU."""
 
-import functools
 import importlib.resources
 import re
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 HEADERS = importlib.resources.files(__package__)
 
 
-@functools.lru_cache(maxsize=256)
 def compile_to_ptx(source: str, architecture: str) -> bytes:
     """Raises ImportError or RuntimeError if there is no NVRTC, and RuntimeError if it fails."""
     from cuda.bindings import nvrtc

@@ -32,7 +32,7 @@ FUNCTION float round_bf16(float x) {
   return bits_as<float>(bits);
 }
 FUNCTION float from_bf16(u16 x) { return bits_as<float>((u32)x << 16); }
-FUNCTION u16 to_bf16(float x) { return bits_as<u32>(round_bf16(x)) >> 16; }
+FUNCTION u16 to_bf16(float rounded) { return bits_as<u32>(rounded) >> 16; }
 FUNCTION float round_f16(float x) { return from_f16(to_f16(x)); }
 FUNCTION float to_tf32(float x) { return bits_as<float>(x != x ? 0x7fffe000u : bits_as<u32>(x) + 0x1000 & ~0x1fffu); }
 

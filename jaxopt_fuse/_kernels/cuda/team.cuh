@@ -2,10 +2,11 @@
 // through all steps. Each of its first `Owners` blocks computes the rest of the step for `Groups`
 // rows. The three kinds of team differ in how their blocks hand vectors to one another.
 //
-// In `exchange<Senders, Receivers, Pieces, Count>`, each of the first `Senders` blocks has `Pieces`
+// In `exchange<Senders, Receivers, Pieces, Count, HasSpareBits>`, each of the first `Senders` blocks has `Pieces`
 // pieces of `Count` vectors, which `from(piece, i)` gives. The first `Receivers` blocks divide evenly
 // among the pieces, and each gets its piece from every sender, at `to(sender, i)`. Exchanges must go
-// to and fro, so that what a block receives tells it that its last pieces have been read.
+// to and fro, so that what a block receives tells it that its last pieces have been read. With
+// `HasSpareBits`, the lowest bit of a word of a vector may be lost.
 
 template <int Blocks, int Owners, int Groups, int Size> struct Members {
   static constexpr int blocks = Blocks, owners = Owners, groups = Groups, size = Size;
@@ -50,7 +51,7 @@ struct Cluster : Members<Blocks, Owners, Groups, Size> {
   FUNCTION void meet() { sync_cluster(); }
   FUNCTION void part() { sync_cluster(); }
 
-  template <int Senders, int Receivers, int Pieces, int Count, class From, class To>
+  template <int Senders, int Receivers, int Pieces, int Count, bool HasSpareBits, class From, class To>
   FUNCTION void exchange(Channel& channel, From from, To to) {
     const int rank = this->rank;
     if (rank < Receivers && threadIdx.x == 0) expect_bytes(channel.counter, 16 * Senders * Count);
@@ -65,8 +66,9 @@ struct Cluster : Members<Blocks, Owners, Groups, Size> {
 };
 #endif
 
-// Any blocks, which share a mailbox of `Words` words in global memory that starts as zeros. Half of
-// each word is the number of the round, so a word that has arrived says so itself.
+// Any blocks, which share a mailbox of `Words` words in global memory that starts as zeros. The lowest
+// bit of a word changes in each round, so a word that has arrived says so itself. Unless that bit can
+// be spared, a word carries only four bytes.
 template <int Blocks, int Owners, int Groups, int Size, int Words>
 struct Scattered : Members<Blocks, Owners, Groups, Size> {
   u64* mailbox;
@@ -84,38 +86,46 @@ struct Scattered : Members<Blocks, Owners, Groups, Size> {
   FUNCTION void meet() { __syncthreads(); }
   FUNCTION void part() {}
 
-  template <int Senders, int Receivers, int Pieces, int Count, class From, class To>
+  template <int Senders, int Receivers, int Pieces, int Count, bool HasSpareBits, class From, class To>
   FUNCTION void exchange(Channel& channel, From from, To to) {
     const int rank = this->rank;
-    const u64 stamp = (u64)++channel.round << 32;
-    // The two halves of a vector lie apart, so that a warp reads and writes whole sectors.
-    const auto slot = [&](u32 sender, u32 piece, u32 i, int half) {
-      return mailbox + channel.mail + 2 * (((sender * Pieces + piece) * 2 + half) * Count + i);
+    const u32 stamp = ++channel.round & 1;
+    // The parts of a vector lie apart, so that a warp reads and writes whole sectors.
+    constexpr int parts = HasSpareBits ? 1 : 2;
+    const auto slot = [&](u32 sender, u32 piece, u32 i, int part) {
+      return mailbox + channel.mail + 2 * (((sender * Pieces + piece) * parts + part) * Count + i);
     };
     UNROLL for (int first = 0; first < Pieces * Count; first += Size) {
       const u32 n = first + threadIdx.x;
       if (rank >= Senders || n >= Pieces * Count) break;
       const Vector x = from(n / Count, n % Count);
-      UNROLL for (int half = 0; half < 2; ++half)
-        publish(slot(rank, n / Count, n % Count, half), stamp | x.words[2 * half], stamp | x.words[2 * half + 1]);
+      const auto word = [&](int w) {
+        return HasSpareBits ? (u64)x.words[2 * w + 1] << 32 | x.words[2 * w] & ~1u | stamp : (u64)x.words[w] << 32 | stamp;
+      };
+      UNROLL for (int part = 0; part < parts; ++part)
+        publish(slot(rank, n / Count, n % Count, part), word(2 * part), word(2 * part + 1));
     }
     if (rank >= Receivers) return;
     constexpr int total = Senders * Count, each = (total + Size - 1) / Size, batch = each < 4 ? each : 4;
     UNROLL for (int first = 0; first < each; first += batch) {
-      u64 words[batch][4];
+      u64 words[batch][2 * parts];
       const auto nth = [&](int k) { return minimum<u32>((first + k) * Size + threadIdx.x, total - 1); };
       wait_until([&] {
-        bool is_there = true;
+        u32 late = 0;
         UNROLL for (int k = 0; k < batch && first + k < each; ++k)
-          UNROLL for (int half = 0; half < 2; ++half)
-            peek(slot(nth(k) / Count, rank / (Receivers / Pieces), nth(k) % Count, half),
-                 words[k][2 * half], words[k][2 * half + 1]);
+          UNROLL for (int part = 0; part < parts; ++part)
+            peek(slot(nth(k) / Count, rank / (Receivers / Pieces), nth(k) % Count, part),
+                 words[k][2 * part], words[k][2 * part + 1]);
         UNROLL for (int k = 0; k < batch && first + k < each; ++k)
-          UNROLL for (int w = 0; w < 4; ++w) is_there &= u32(words[k][w] >> 32) == channel.round;
-        return is_there;
+          UNROLL for (int w = 0; w < 2 * parts; ++w) late |= words[k][w] ^ stamp;
+        return late % 2 == 0;
       });
-      UNROLL for (int k = 0; k < batch && first + k < each; ++k)
-        *to(nth(k) / Count, nth(k) % Count) = {u32(words[k][0]), u32(words[k][1]), u32(words[k][2]), u32(words[k][3])};
+      UNROLL for (int k = 0; k < batch && first + k < each; ++k) {
+        Vector x;
+        UNROLL for (int w = 0; w < 4; ++w)
+          x.words[w] = HasSpareBits ? (words[k][w / 2] & ~1ull) >> w % 2 * 32 : words[k][w % (2 * parts)] >> 32;
+        *to(nth(k) / Count, nth(k) % Count) = x;
+      }
     }
     __syncthreads();
   }

@@ -80,14 +80,14 @@ struct Weights {
   FUNCTION void multiply() {
     __syncthreads();
     if constexpr (is_shared)
-      team.template exchange<owners, Team::blocks, BlocksDown, groups * span>(
+      team.template exchange<owners, Team::blocks, BlocksDown, groups * span, Format::has_mma && per_word == 1>(
           outward, [&](u32 piece, u32 i) { return buffers.outbox[piece * groups * span + i]; },
           [&](u32 sender, u32 i) { return &buffers.operands[sender * groups + i / span][i % span]; });
     if constexpr (Format::has_mma) multiply_by_warps();
     else multiply_by_threads();
     __syncthreads();
     if constexpr (is_shared)
-      team.template exchange<Team::blocks, owners, owners, groups * width / 4>(
+      team.template exchange<Team::blocks, owners, owners, groups * width / 4, Format::has_mma>(
           inward, [&](u32 owner, u32 i) { return four_sums(owner * groups + i / (width / 4), i % (width / 4)); },
           [&](u32 sender, u32 i) {
             return (Vector*)buffers.inbox + (i / (width / 4) * Team::blocks + sender) * (width / 4) + i % (width / 4);

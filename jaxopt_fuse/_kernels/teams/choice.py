@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from jaxopt_fuse._ir import Value
@@ -28,18 +28,20 @@ _CLUSTERED_SHARE = 0.86  # of the processors; a cluster cannot straddle two grou
 
 # In cycles.
 _MMA = 1.6  # for each on a processor
-_PRODUCT = 200  # two barriers, and the first and last of a chain of sums
+_CROWDING = 1  # for each register that the rest of the step cannot use
+_PRODUCT = 300  # two barriers, and the first and last of a chain of sums
 _LOAD_LATENCY = 3000
 _LOAD_PIECE = 60  # a chunk of a tile
 _SHARED_BYTES_PER_CYCLE = 128
 # The latency of an exchange, and the bytes that a block sends or receives in a cycle.
-_CLUSTER = 450, 16
-_SCATTERED = 1300, 16
+_CLUSTER = 350, 16
+_SCATTERED = 1200, 32
 
 
 class Option(NamedTuple):
     cycles: float
     team: Team
+    ahead: int
 
 
 def options(
@@ -48,7 +50,8 @@ def options(
     """The best tilings for each team that has room for the weights and for the rest of the step."""
     uses = collections.Counter(product.weights for product in products.nodes.values())
     weight_bytes = sum(math.prod(x.shape) * itemsize(x.format) for x in uses)
-    live = functools.cache(functools.partial(_most_live, step, rows))
+    slots = functools.cache(lambda threads: Writer(rows, threads, period(step, rows), ()).slots)
+    live = functools.cache(lambda threads: _most_live(step, slots(threads)))
     rests: dict[int, Kernel] = {}  # by the threads of a row: the step of one, without its products
     for members in _teams(products, weight_bytes, target):
         threads = members.size // members.groups
@@ -79,7 +82,10 @@ def options(
                 target.shared_bytes // shared_bytes,
             )
             multiplying = sum(count * _cycles(team.tilings[x]) for x, count in uses.items())
-            yield Option(_step_cycles(team, rest, multiplying, max(resident, 1), target), team)
+            cycles = _step_cycles(team, rest, multiplying, max(resident, 1), target)
+            more = 2 * _registers(step.xs, slots(threads))
+            has_room = more <= max(limit - registers, _SPARE_REGISTERS // 2)
+            yield Option(cycles, team, 2 if has_room and step.xs and step.length != 1 else 1)
 
 
 def load_cycles(team: Team) -> float:
@@ -129,7 +135,9 @@ def _cycles(tiling: Tiling) -> float:
         work = round(passes * 2 * pieces * _MMA)
     read = passes * (tiling.overflow_bytes + warps * tiling.chunks * WARP * VECTOR)
     sums = 8 * tiling.warps_down * team.rows * tiling.width
-    cycles = _PRODUCT + max(work, read / _SHARED_BYTES_PER_CYCLE) + sums / _SHARED_BYTES_PER_CYCLE
+    loads = read / _SHARED_BYTES_PER_CYCLE
+    cycles = _PRODUCT + max(work, loads) + min(work, loads) / 4 + sums / _SHARED_BYTES_PER_CYCLE
+    cycles += _CROWDING * tiling.registers
     if team.blocks == 1:
         return cycles
     latency, rate = _CLUSTER if team.is_cluster else _SCATTERED
@@ -154,12 +162,12 @@ def _step_cycles(
     return math.ceil(turns / resident) * latency + (turns - math.ceil(turns / resident)) * busy
 
 
-def _most_live(step: Step, rows: Rows, threads: int) -> int:
-    """The registers that a thread needs for the step's values, with the next step's xs."""
-    slots = Writer(rows, threads, period(step, rows), ()).slots
+def _registers(values: Iterable[Value], slots: Callable[[Value], int]) -> int:
+    return sum(slots(value) * scalars.type_of(value.dtype).words for value in values)
 
-    def registers(value: Value) -> int:
-        return slots(value) * scalars.type_of(value.dtype).words
+
+def _most_live(step: Step, slots: Callable[[Value], int]) -> int:
+    """The registers that a thread needs for the step's values, with the next step's xs."""
 
     def stored(value: Value) -> Value:
         while value.node is not None and rules.is_view(value.node):
@@ -170,5 +178,5 @@ def _most_live(step: Step, rows: Rows, threads: int) -> int:
     for node in reversed(step.body.nodes):
         if not rules.is_view(node):
             live = live.difference(node.outputs).union(map(stored, node.inputs))
-            most = max(most, sum(map(registers, live - step.in_memory)))
-    return most + sum(map(registers, step.xs))
+            most = max(most, _registers(live - step.in_memory, slots))
+    return most + _registers(step.xs, slots)

@@ -7,13 +7,13 @@
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._passes.loops import thin
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site, Surroundings
 from jaxopt_fuse._passes.loops.backends import kernel
 from jaxopt_fuse._passes.loops.backends.kernel.whiles import run_as_kernel
-from jaxopt_fuse._passes.loops.backends.offer import Offer
 from jaxopt_fuse._passes.loops.choose import choose
 from jaxopt_fuse._passes.record import Context
 from jaxopt_fuse._scan.refusal import Refusal
@@ -35,7 +35,7 @@ def _rewrite(graph: ir.Graph, context: Context, around: Surroundings) -> ir.Grap
     graph = _rewrite_bodies(graph, context, around)
     graph = _rewrite_whiles(Site(graph, context, around))
     candidates, site = thin.candidates(Site(graph, context, around))
-    return _emit(graph, choose(candidates, site))
+    return _emit(candidates, site)
 
 
 def _rewrite_bodies(graph: ir.Graph, context: Context, around: Surroundings) -> ir.Graph:
@@ -93,14 +93,16 @@ def _holds_loop(graph: ir.Graph) -> bool:
     return any(node.op in _LOOPS for node in ir.walk(graph))
 
 
-def _emit(graph: ir.Graph, offers: list[Offer]) -> ir.Graph:
-    editor = ir.Editor(graph)
+def _emit(candidates: Sequence[thin.Candidate], site: Site) -> ir.Graph:
+    editor = ir.Editor(site.graph)
     traced: dict[ir.Value, ir.Value] = {}  # for new residuals, which no node computed until now
-    for offer in offers:
-        operands = [x if x.node else traced.get(x, x) for x in offer.operands]
-        results = [value for loop in offer.loops for value in loop.results]
-        arrays = editor.call(offer.function, *operands, like=offer.loops[0].node)
-        traced.update(zip(results, arrays, strict=True))
-        original = [value for value in results if value.node is not None]
+    for candidate in candidates:
+        if (function := choose(candidate, site)) is None:
+            continue
+        loop = candidate.loop
+        operands = [x if x.node else traced.get(x, x) for x in loop.operands]
+        arrays = editor.call(function, *operands, like=loop.node)
+        traced.update(zip(loop.results, arrays, strict=True))
+        original = [value for value in loop.results if value.node is not None]
         editor.replace(original, [traced[value] for value in original])
     return editor.finish()

@@ -24,16 +24,6 @@ def network(scan, w, xs):
     return scan(cell, (jnp.zeros_like(xs[0]), 0), xs)
 
 
-def two_layers(scan, w, xs):
-    """With a gradient inside, since only layers in training share a loop."""
-
-    def loss(w, xs):
-        hs = network(scan, w, network(scan, w, xs)[1])[1]
-        return jnp.sum(jnp.sin(hs)), hs
-
-    return jax.grad(loss, (0, 1), has_aux=True)(w, xs)
-
-
 def many_leaves(scan, w, xs):
     def step(leaves, x):
         return [jnp.tanh(0.5 * leaf + x.sum()) for leaf in leaves], x * leaves[0]
@@ -54,7 +44,6 @@ def running_maximum(scan, w, xs):
 
 # For each back end: a program that it takes, and the code of its verdict.
 PROGRAMS = {
-    "wavefront": (two_layers, "wavefront"),
     "staged": (network, "thinned"),
     "packed": (many_leaves, "packed-carry"),
     "unrolled": (running_maximum, "unrolled"),

@@ -73,13 +73,6 @@ def test_a_relu_network_in_training_is_scheduled_as_differentiated():
     assert list(map(is_indexed, result.loops)) == [True, True]
 
 
-def test_stacked_relu_layers_in_training_form_a_wavefront():
-    xs = jax.ShapeDtypeStruct((512, 32, WIDTH), jnp.float32)
-    result = rewrite(with_gradients(elman(jax.nn.relu)), elman_weights(2), xs)
-    assert result.codes == ["wavefront"] * 4
-    assert list(map(is_indexed, result.loops)) == [True, True]
-
-
 def test_what_a_step_computes_for_its_matmul_is_written_once():
     def model(w, xs):
         step = lambda h, x: (jnp.tanh(x @ w[0] + (jax.nn.sigmoid(x) * h) @ w[1]),) * 2
@@ -90,16 +83,8 @@ def test_what_a_step_computes_for_its_matmul_is_written_once():
     assert [x.op for x in matmul.inputs] == [BARRIER, None]
 
 
-@pytest.mark.parametrize("layers", [1, 2], ids=["alone", "in a wavefront"])
-def test_a_step_is_not_fused_into_the_next(layers):
-    def model(ws, xs):
-        for w in ws:
-            xs = lstm(w, xs)[1]
-        return xs
-
-    xs = jax.ShapeDtypeStruct((512, 32, WIDTH), jnp.float32)
-    result = rewrite(with_gradients(model), [W] * layers, xs)
-    assert ("wavefront" in result.codes) == (layers > 1)
+def test_a_step_is_not_fused_into_the_next():
+    result = rewrite(with_gradients(lstm), W, jax.ShapeDtypeStruct((512, 32, WIDTH), jnp.float32))
     forward = result.loops[0]
     carry, _ = forward.split_outputs(forward.body.outputs)
     assert [value.op for value in carry] == [BARRIER] * 2
@@ -141,10 +126,9 @@ def test_a_cpu_still_copies_the_row_once_it_is_compiled():
     assert " conditional(" in jax.jit(rewritten).lower(W, XS).compile(QUICK).as_text()
 
 
-@pytest.mark.parametrize("layers", [1, 2], ids=["alone", "in a wavefront"])
-def test_the_backward_pass_shares_no_layout_of_the_weights_with_the_forward_pass(layers):
+def test_the_backward_pass_shares_no_layout_of_the_weights_with_the_forward_pass():
     xs = jax.ShapeDtypeStruct((512, 32, WIDTH), jnp.float32)
-    graph = rewrite(with_gradients(elman(jnp.tanh)), elman_weights(layers), xs).graph
+    graph = rewrite(with_gradients(elman(jnp.tanh)), elman_weights(1), xs).graph
     weights = set(graph.inputs[:-1])
     forward, backward = (sources(node.inputs, "scan") for node in nodes(graph, "scan"))
     assert weights <= forward
@@ -164,16 +148,3 @@ def test_each_backward_loop_stacks_into_a_shape_of_its_own_if_memory_is_short(mo
     assert [scan.reverse for scan in scans] == [False, False, True, True]
     for index in (2, 3):
         assert shapes[index] and shapes[index].isdisjoint(set().union(*shapes[:index]))
-
-
-def test_a_wavefront_stacks_its_cotangents_before_it_sums_them_for_a_bias():
-    def model(ws, xs):
-        return lstm(ws[1], lstm(ws[0], xs)[1])[1]
-
-    xs = jax.ShapeDtypeStruct((512, 32, WIDTH), jnp.float32)
-    result = rewrite(with_gradients(model), [W, W], xs)
-    assert result.codes.count("wavefront") == 4
-    forward, backward = (ir.Scan.of(node).body for node in nodes(result.graph, "scan"))
-    summed = [sources(node.inputs, "scan") for node in nodes(backward, "reduce_sum")]
-    assert {value.op for values in summed for value in values} == {BARRIER}
-    assert not nodes(forward, BARRIER)

@@ -3,31 +3,27 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._passes.loops.analyse.room import Claim, Room
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
 from jaxopt_fuse._passes.loops.thin import Candidate
-from jaxopt_fuse._scan.loop import Loop
 
 
 class Offer(NamedTuple):
-    """One way to run some loops, which changes nothing until it is chosen.
+    """One way to run a loop, which changes nothing until it is chosen.
 
     Attributes:
-      seconds: Its price: an estimate of the time that all of `loops` would take.
+      seconds: Its price: an estimate of the time that the loop would take.
       code: The verdict's code.
-      notes: For each of `loops`, the verdict's message.
-      function: Maps the arrays of `operands` to the results of all of `loops`.
+      note: The verdict's message.
+      function: Maps the loop's operands to its results.
       claims: The memory that it takes from what the loops of a graph share.
       listing: The source of the kernel that it runs, if it runs one.
     """
 
-    loops: Sequence[Loop]
     seconds: float
     code: str
-    notes: Sequence[str]
+    note: str
     function: Callable[..., list[Any]]
-    operands: Sequence[ir.Value]
     claims: Sequence[tuple[Room, Claim]] = ()
     listing: str = ""
 
@@ -35,8 +31,8 @@ class Offer(NamedTuple):
 class Backend(Protocol):
     PASS: str  # the name in `passes` that turns it on
 
-    def offers(self, pending: Sequence[Candidate], site: Site) -> Iterable[Offer]:
-        """Offers for the first of `pending`, which may take in later ones too.
+    def offers(self, candidate: Candidate, site: Site) -> Iterable[Offer]:
+        """The ways in which it can run the loop.
 
         It makes none for a kind of loop that it is not meant for, and raises a `Refusal` where the
         user would want to know why it has none.

@@ -50,10 +50,10 @@ def step_kernels(loop: Loop) -> float:
     return sum(kind(node) is not Kind.CHEAP for node in loop.body.nodes) + _FUSED_KERNELS
 
 
-def stage_seconds(plan: Plan, target: Target, batch: int = 1) -> float:
-    """One step of one of the plan's small loops, for a `batch` of such loops at once."""
+def stage_seconds(plan: Plan, target: Target) -> float:
+    """One step of one of the plan's small loops."""
     recurrent = filter(plan.loop.is_recurrent, plan.loop.body.nodes)
-    seconds = sum(_node_seconds(node, target, batch) for node in recurrent)
+    seconds = sum(_node_seconds(node, target) for node in recurrent)
     return target.kernel_seconds + seconds / max(len(plan.stages), 1)
 
 
@@ -98,7 +98,7 @@ def _graph_seconds(graph: ir.Graph, target: Target) -> float:
     return seconds
 
 
-def _node_seconds(node: ir.Node, target: Target, batch: int = 1) -> float:
+def _node_seconds(node: ir.Node, target: Target) -> float:
     if kind(node) is Kind.CHEAP:
         return 0.0
     if node.op not in MATMULS:
@@ -106,4 +106,4 @@ def _node_seconds(node: ir.Node, target: Target, batch: int = 1) -> float:
     values = [*node.inputs, *node.outputs]
     flops = 2 * math.sqrt(math.prod(value.size for value in values))
     work = max(flops / target.flops, ir.nbytes(values) / target.bandwidth)
-    return target.kernel_seconds + batch * work
+    return target.kernel_seconds + work

@@ -6,7 +6,7 @@ recurrence takes a kernel or two for a whole iteration.
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -35,13 +35,13 @@ _LEAST_GAIN = 1.1  # to pay for compiling the step more than once
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
 
-def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
-    loop = pending[0].loop
+def offers(candidate: Candidate, site: Site) -> Iterator[Offer]:
+    loop = candidate.loop
     unroll = choose_unroll(loop, site)
     seconds = timing.written_seconds(loop, unroll, site.target)
-    notes = [f"unrolled a scan of {loop.length} steps {unroll} times"]
+    note = f"unrolled a scan of {loop.length} steps {unroll} times"
     function = functools.partial(run_unrolled, loop, unroll)
-    yield Offer([loop], seconds, "unrolled", notes, function, loop.operands)
+    yield Offer(seconds, "unrolled", note, function)
 
 
 def choose_unroll(loop: Loop, site: Site) -> int:

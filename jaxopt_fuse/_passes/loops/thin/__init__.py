@@ -9,17 +9,17 @@ import dataclasses
 from typing import NamedTuple
 
 from jaxopt_fuse._ir import nbytes
-from jaxopt_fuse._passes.loops.analyse.network import has_weights, why_not_thinned
+from jaxopt_fuse._passes.loops.analyse.network import has_weights, may_hold_weights, why_not_thinned
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
 from jaxopt_fuse._passes.loops.thin import gates, matmuls, residuals, terms
 from jaxopt_fuse._passes.loops.thin.indexing import scan_indexed_arrays
 from jaxopt_fuse._passes.loops.thin.invariants import unstack
 from jaxopt_fuse._passes.loops.thin.stages import Plan, make_plan
 from jaxopt_fuse._passes.loops.thin.steps import simplify_step
-from jaxopt_fuse._passes.record import Context
 from jaxopt_fuse._scan.loop import Loop, find_loops
 from jaxopt_fuse._scan.pairing import find_pairs
 from jaxopt_fuse._scan.refusal import Refusal
+from jaxopt_fuse._target import Target
 
 __all__ = ["Candidate", "candidates", "scan_indexed_arrays", "simplify_step", "unstack"]
 
@@ -30,15 +30,14 @@ class Candidate(NamedTuple):
     Attributes:
       loop: As the user wrote it, but for its residuals.
       plan: Its stages, if matmuls can leave it.
-      joint_plan: The same, as it runs best beside other loops.
+      kernel_plan: The same, as suits a generated kernel for each.
       refusal: Why it has no stages although it multiplies by weights.
     """
 
     loop: Loop
     plan: Plan | None = None
-    joint_plan: Plan | None = None
-    refusal: Refusal | None = None
     kernel_plan: Plan | None = None
+    refusal: Refusal | None = None
 
 
 def candidates(site: Site) -> tuple[list[Candidate], Site]:
@@ -58,35 +57,25 @@ def candidates(site: Site) -> tuple[list[Candidate], Site]:
 
 
 def _plan(loop: Loop, site: Site) -> Candidate:
-    gathered = terms.gather(loop)
-    alone, joint = _reshape_matmuls(gathered, site.context)
-    plan = make_plan(alone)
+    gathered, context = terms.gather(loop), site.context
+    # Reshaping copies weights, which may be partitioned, or for which a budget may have no room.
+    may_copy = not context.auto_sharded and not isinstance(context.memory_budget, int)
+    plan = make_plan(_for_launches(gathered, site.target) if may_copy else gathered)
     # Differentiation makes such copies of the weights anyway.
     if not site.around.has_backward_loop and 2 * nbytes(plan.hoisted) > site.around.spare_for(loop):
         plan = make_plan(gathered)
         small = [value for value in plan.hoisted if value.size <= loop.width]
-        plan = dataclasses.replace(plan, hoisted=small)
-        return Candidate(loop, plan, plan, kernel_plan=plan)
-    kernel = _for_kernels(gathered, site)
-    return Candidate(
-        loop, plan, plan if joint is alone else make_plan(joint), kernel_plan=make_plan(kernel)
-    )
+        plan, may_copy = dataclasses.replace(plan, hoisted=small), False
+    if may_copy and may_hold_weights(loop, site):
+        return Candidate(loop, plan, make_plan(_for_kernels(gathered, site.target)))
+    return Candidate(loop, plan, plan)
 
 
-def _for_kernels(loop: Loop, site: Site) -> Loop:
-    loop = matmuls.merge(matmuls.separate(matmuls.widen(loop), site.target), vectors=True)
+def _for_launches(loop: Loop, target: Target) -> Loop:
+    loop = matmuls.separate(loop, target)
+    return matmuls.align(matmuls.merge(loop)) if target.launches_loops else loop
+
+
+def _for_kernels(loop: Loop, target: Target) -> Loop:
+    loop = matmuls.merge(matmuls.separate(matmuls.widen(loop), target), vectors=True)
     return gates.join_sums(matmuls.merge_after(loop)) if loop.is_backward else loop
-
-
-def _reshape_matmuls(loop: Loop, context: Context) -> tuple[Loop, Loop]:
-    """`loop` as it runs best on its own, and beside others."""
-    # This copies weights, which may be partitioned, and which a budget in bytes has no room for.
-    if context.auto_sharded or isinstance(context.memory_budget, int):
-        return loop, loop
-    loop = matmuls.separate(loop, context.target)
-    if not context.target.launches_loops:
-        return loop, loop
-    loop = matmuls.merge(loop)
-    joined = gates.join_sums(matmuls.merge_after(loop)) if loop.is_backward else loop
-    alone = matmuls.align(loop)
-    return alone, alone if joined is loop else matmuls.align(joined)

@@ -2,7 +2,7 @@
 
 The backward step joins its gates anyway, for the recurrent matmul. One matmul over that array then
 gives all the weight gradients, and one sum all the bias gradients. Cutting those up again is a copy
-of the weights, which pays in a wavefront, where the same kernels start again in every iteration.
+of the weights, which is little beside the copy of each gate that a kernel's stack is spared.
 """
 
 import functools

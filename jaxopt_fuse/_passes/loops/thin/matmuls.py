@@ -156,9 +156,9 @@ def _slices(array: Any, sizes: Iterable[int], axis: int) -> list[Any]:
 
 
 def widen(loop: Loop) -> Loop:
-    """Let a gradient's matmuls give the float32 that they are cast to, so that they can be joined."""
+    """Let a gradient's matmuls give the float32 that they are cast to, which lets them merge."""
     editor = ir.Editor(loop.body)
-    for dense in _recurrent_matmuls(loop) if loop.computes_gradients else ():
+    for dense in _matmuls(loop) if loop.computes_gradients else ():
         users = loop.body.users(dense.output)
         if loop.body.use_count(dense.output) == len(users) == 1 and _is_cast_up(users[0]):
             wide = functools.partial(dense.apply, preferred_element_type=np.dtype(np.float32))

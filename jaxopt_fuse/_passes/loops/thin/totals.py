@@ -29,11 +29,6 @@ def over_time(sums: Sums, stacked: Mapping[ir.Value, Any]) -> list[Any]:
     return list(map(total, sums.sources))
 
 
-def no_totals(sums: Sums) -> list[Any]:
-    """What `over_time` would give for no steps."""
-    return [lax.full(value.shape, 0, wide(value.dtype)) for value in sums.sources]
-
-
 def add_up(
     sums: Sums,
     loop: Loop,

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxopt_fuse._kernels.flatten import require_no_effects
@@ -20,30 +20,33 @@ from jaxopt_fuse._scan.refusal import Refusal
 PASS = "kernels"
 
 
-def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
+def offers(candidate: Candidate, site: Site) -> Iterator[Offer]:
     """A network's recurrence alone. Unless it is in training, also the whole of its step."""
-    loop, plan = pending[0].loop, pending[0].kernel_plan
+    loop, plan = candidate.loop, candidate.kernel_plan
     if site.target.architecture is None or loop.length < 2:
         return
+    ways: list[Callable[[Loop, Site], Offer]] = []
     if plan is not None:
-        thinned = functools.partial(network_offer, loop, plan, site)
-        if loop.is_differentiated:
-            yield _if_usable(thinned())
-            return
-        with contextlib.suppress(Refusal):
-            yield _if_usable(thinned())
+        ways.append(functools.partial(network_offer, plan))
+    if plan is None or not loop.is_differentiated:
+        ways.append(_whole_offer)
+    found, refusals = [], []
+    for way in ways:
+        try:
+            found.append(way(loop, site))
+        except Refusal as refusal:
+            refusals.append(refusal)
+    if not found:
+        raise refusals[0]
+    require_usable()
+    yield from found
+
+
+def _whole_offer(loop: Loop, site: Site) -> Offer:
     call, function = _fastest(loop, site)
     seconds = timing.kernel_seconds(loop.length, call.mapped, site.target)
     note = f"ran a scan of {loop.length} steps as one kernel, with {call.mapped.description}"
-    listing = call.mapped.kernel.source
-    yield _if_usable(
-        Offer([loop], seconds, "one-kernel", [note], function, loop.operands, listing=listing)
-    )
-
-
-def _if_usable(offer: Offer) -> Offer:
-    require_usable()
-    return offer
+    return Offer(seconds, "one-kernel", note, function, listing=call.mapped.kernel.source)
 
 
 def _fastest(loop: Loop, site: Site) -> tuple[Call, Callable[..., list[Any]]]:

@@ -25,7 +25,7 @@ from jaxopt_fuse._scan.loop import Loop
 from jaxopt_fuse._scan.refusal import Refusal
 
 
-def network_offer(loop: Loop, plan: Plan, site: Site) -> Offer:
+def network_offer(plan: Plan, loop: Loop, site: Site) -> Offer:
     """Raises a `Refusal` unless every stage has a kernel."""
     require_whole([*loop.operands, *loop.results], site)
     if not plan.stages:
@@ -48,12 +48,10 @@ def network_offer(loop: Loop, plan: Plan, site: Site) -> Offer:
     parts += [f"it runs in blocks of {block} steps to bound memory"] * (block < loop.length)
     parts += [f"its recurrence is one kernel, with {x.description}" for x in kernels]
     return Offer(
-        [loop],
         each * loop.length / block,
         "one-kernel",
-        ["; ".join(dict.fromkeys(parts))],
+        "; ".join(dict.fromkeys(parts)),
         in_stages(loop, plan, block, run, site),
-        loop.operands,
         listing="\n".join(x.kernel.source for x in kernels),
     )
 
@@ -65,11 +63,17 @@ def _largest_block(plan: Plan, site: Site) -> int:
     room = max(
         room, (around.backward if loop.is_backward else around.forward).limit * loop.is_paired
     )
-    per_step = peak_bytes(plan, loop.step_xs, site.target)
-    block, stacked = loop.length, stacked_bytes(plan, site)
-    while stacked + max(scratch_bytes(plan, block, site.target) - NEGLIGIBLE_SCRATCH, 0) > room:
+
+    def added(block: int) -> int:
+        scratch = max(scratch_bytes(plan, block, site.target) - NEGLIGIBLE_SCRATCH, 0)
+        if block < loop.length:
+            return block * peak_bytes(plan, loop.step_xs, site.target) + scratch
+        at_the_sums = stacked_bytes(plan, site, at_the_sums=bool(plan.sums.terms))
+        return max(stacked_bytes(plan, site), at_the_sums + scratch)
+
+    block = loop.length
+    while added(block) > room:
         if block < 2 * SMALLEST_BLOCK:
             raise no_room()
         block = block_size(loop.length, block // 2)
-        stacked = block * per_step
     return block

@@ -1,7 +1,7 @@
 """Packs a carry of many small leaves into flat buffers, for the `buckets` pass to update whole."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
 from jaxopt_fuse._passes.loops.backends.offer import Offer
@@ -14,9 +14,9 @@ from jaxopt_fuse._passes.loops.thin import Candidate
 PASS = "loops"
 
 
-def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
-    loop = pending[0].loop
-    if pending[0].plan is not None or loop.node.effects:
+def offers(candidate: Candidate, site: Site) -> Iterator[Offer]:
+    loop = candidate.loop
+    if candidate.plan is not None or loop.node.effects:
         return
     buckets = choose_buckets(loop, site.around.spare, only_given=site.context.auto_sharded)
     if not buckets:
@@ -27,4 +27,4 @@ def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
     note = f"packed {sum(map(len, buckets))} leaves of a scan's carry into {len(buckets)}"
     note += f", and unrolled it {unroll} times" if unroll > 1 else ""
     function = functools.partial(run_packed, loop, buckets, unroll)
-    yield Offer([loop], seconds, "packed-carry", [note], function, loop.operands)
+    yield Offer(seconds, "packed-carry", note, function)

@@ -1,7 +1,7 @@
 """Runs a thinned loop by itself: its stages as small loops, in blocks if memory is short."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxopt_fuse._passes.loops.analyse.casts import narrows_weights
@@ -21,8 +21,8 @@ from jaxopt_fuse._scan.loop import Loop
 PASS = "loops"
 
 
-def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
-    loop, plan, _, refusal, _ = pending[0]
+def offers(candidate: Candidate, site: Site) -> Iterator[Offer]:
+    loop, plan, _, refusal = candidate
     if refusal is not None:
         raise refusal
     if plan is None:
@@ -33,16 +33,16 @@ def offers(pending: Sequence[Candidate], site: Site) -> Iterator[Offer]:
     )
     seconds = loop.length * max(len(plan.stages), 1) * stage_seconds(plan, site.target)
     note = describe(loop, plan, schedule)
-    yield Offer([loop], seconds, "thinned", [note], function, loop.operands, claims)
+    yield Offer(seconds, "thinned", note, function, claims)
 
 
 def in_stages(
     loop: Loop, plan: Plan, block: int, run: StageRunner, site: Site
 ) -> Callable[..., list[Any]]:
     """Maps the operands of `loop` to its results."""
-    function = portable(functools.partial(execute, plan, block, run), [plan])
+    function = portable(functools.partial(execute, plan, block, run), plan)
     if site.target.launches_loops and loop.is_on_one_device:
-        function = functools.partial(with_short_lifetimes, function, [loop], loop.operands)
+        function = functools.partial(with_short_lifetimes, function, loop)
     if not loop.is_differentiated and narrows_weights(loop):
         function = with_derivative_of(loop.as_scan().emit, function)
     return function

@@ -51,10 +51,11 @@ def execute(plan: Plan, span: int, run: StageRunner, *operands: Any) -> list[Any
     """The results of `plan.loop` on `operands`, in blocks of `span` steps."""
     loop = plan.loop
     consts, carry, xs = loop.as_scan().split_inputs(operands)
-    fixed, carry = prepare(plan, consts, carry)
+    fixed = ir.emit(ir.subgraph(loop.body, loop.step_consts, plan.fixed), *consts)
+    carry = [widen(c) if index in plan.sums.terms else c for index, c in enumerate(carry)]
 
     def steps(carry: list[Any], xs: list[Any], _: Any, length: int) -> tuple[Any, Any]:
-        block = Block(plan, fixed, carry, xs, length)
+        block = _Block(plan, fixed, carry, xs, length)
         block.run_stages(run)
         totals, ys = block.results()
         return add_up(plan.sums, loop, block.carry, totals, block.fixed), ys
@@ -63,12 +64,6 @@ def execute(plan: Plan, span: int, run: StageRunner, *operands: Any) -> list[Any
         steps, carry, xs, length=loop.length, span=span, reverse=loop.scan.reverse
     )
     return [conform(a, value) for a, value in zip([*carry, *ys], loop.results, strict=True)]
-
-
-def prepare(plan: Plan, consts: Sequence[Any], init: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """The arrays of `plan.fixed`, and the carry that the first block starts from."""
-    fixed = ir.emit(ir.subgraph(plan.loop.body, plan.loop.step_consts, plan.fixed), *consts)
-    return fixed, [widen(c) if index in plan.sums.terms else c for index, c in enumerate(init)]
 
 
 def run_stage(
@@ -81,11 +76,11 @@ def run_stage(
         step = functools.partial(with_cut_rows_copied, step, recurrence)
     axes = range(schedule.unit_axes)
     step = functools.partial(_with_unit_axes, step, axes)
-    finals, ys = run_steps(step, init, xs, length, scan, schedule)
+    finals, ys = _run_steps(step, init, xs, length, scan, schedule)
     return [*finals, *(lax.squeeze(y, [1 + i for i in axes]) for y in ys)]
 
 
-def run_steps(
+def _run_steps(
     step: Any, init: Any, xs: Any, length: int, scan: ir.Scan, schedule: Schedule
 ) -> tuple[Any, Any]:
     """Scan `step` over one block of what was `scan`."""
@@ -104,7 +99,7 @@ def _with_unit_axes(step: Any, axes: Sequence[int], carry: Any, x: Any) -> tuple
     return carry, [lax.expand_dims(y, axes) if axes else y for y in ys]
 
 
-class Block:
+class _Block:
     """Some consecutive steps.
 
     Attributes:
@@ -130,17 +125,13 @@ class Block:
         for stage in self.plan.stages:
             recurrence = Recurrence.of(self.plan, stage)
             consts = [self.fixed[value] for value in recurrence.consts]
-            init, xs = self.operands(recurrence)
+            self._stack(recurrence.xs)
+            init = [self.carry[index] for index in stage.carries]
+            xs = [self.stacked[value] for value in recurrence.xs]
             results = run(recurrence, self.length, *consts, *init, *xs)
-            self.record(recurrence, results[: len(init)], results[len(init) :])
+            self._record(recurrence, results[: len(init)], results[len(init) :])
 
-    def operands(self, recurrence: Recurrence) -> tuple[list[Any], list[Any]]:
-        """The first carry and the xs of a stage, once those before it have been recorded."""
-        self._stack(recurrence.xs)
-        init = [self.carry[index] for index in recurrence.stage.carries]
-        return init, [self.stacked[value] for value in recurrence.xs]
-
-    def record(self, recurrence: Recurrence, finals: Sequence[Any], ys: Sequence[Any]) -> None:
+    def _record(self, recurrence: Recurrence, finals: Sequence[Any], ys: Sequence[Any]) -> None:
         """Take in what a stage's loop returned."""
         stage = recurrence.stage
         self.stacked.update(zip(recurrence.ys, ys, strict=True))

@@ -15,17 +15,18 @@ from jaxopt_fuse._scan.loop import Loop
 
 def with_short_lifetimes(
     function: Callable[..., list[Any]],
-    loops: Sequence[Loop],
-    values: Sequence[ir.Value],
+    loop: Loop,
     *operands: Any,
 ) -> list[Any]:
-    """`function(*operands)`, with barriers that only affect memory. It runs `loops` on `values`.
+    """`function(*operands)`, with barriers that only affect memory. It runs `loop`.
 
     XLA would otherwise lay the weights out for both passes at once, before the forward one. Each
     barrier holds one array: `jax.linear_transpose` takes all that pass through one to be linear.
     """
-    weights = {x for loop in loops if loop.is_backward for x in loop.consts if x.ndim > 1}
-    arrays = [_hide(a, 0) if x in weights else a for a, x in zip(operands, values, strict=True)]
+    weights = {x for x in loop.consts if x.ndim > 1 and loop.is_backward}
+    arrays = [
+        _hide(a, 0) if x in weights else a for a, x in zip(operands, loop.operands, strict=True)
+    ]
     return ir.emit(_keep_apart(ir.trace(function, *map(jax.typeof, operands))), *arrays)
 
 

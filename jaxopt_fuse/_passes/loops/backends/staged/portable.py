@@ -1,7 +1,7 @@
 """Keeps a plan runnable on a CPU, if it was made for a device with mixed-precision matmuls."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,9 +11,9 @@ from jaxopt_fuse._passes.loops.thin.stages import Plan
 from jaxopt_fuse._passes.loops.thin.totals import widened_on_cpu
 
 
-def portable(function: Callable[..., list[Any]], plans: Iterable[Plan]) -> Callable[..., list[Any]]:
-    """`function`, which carries out `plans`, with a float32 form of each such matmul."""
-    if not any(_is_mixed(node) for plan in plans for node in plan.loop.body.nodes):
+def portable(function: Callable[..., list[Any]], plan: Plan) -> Callable[..., list[Any]]:
+    """`function`, which carries out `plan`, with a float32 form of each such matmul."""
+    if not any(map(_is_mixed, plan.loop.body.nodes)):
         return function
     return lambda *arrays: ir.emit(_widen(ir.trace(function, *map(jax.typeof, arrays))), *arrays)
 

@@ -1,4 +1,4 @@
-"""The step of one of a plan's small loops, and one step that serves several such loops."""
+"""The step of one of a plan's small loops."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir import frontier
-from jaxopt_fuse._ir.primitives import REARRANGING
 from jaxopt_fuse._passes.loops.backends.staged.barriers import emit_fenced
 from jaxopt_fuse._passes.loops.thin.stages import Plan, Stage
 from jaxopt_fuse._scan.loop import Loop
@@ -44,43 +43,11 @@ class Recurrence:
         counts = {"num_consts": len(self.consts), "num_carry": len(self.stage.carries)}
         return dataclasses.replace(original, body=self.graph, length=length, **counts)  # type: ignore[arg-type]
 
-    @property
-    def signature(self) -> tuple[Any, ...]:
-        return len(self.consts), len(self.xs), [value.aval for value in self.graph.inputs]
-
-
-@dataclasses.dataclass(frozen=True)
-class SharedStep:
-    """Like a recurrence's graph, but with the ys of several. `picks` says which are whose."""
-
-    graph: ir.Graph
-    picks: Sequence[Sequence[int]]
-
-
-def share_step(recurrences: Sequence[Recurrence]) -> SharedStep | None:
-    """One step for all of `recurrences`, or None if they compute different functions."""
-    first = recurrences[0]
-    if any(other.signature != first.signature for other in recurrences):
-        return None
-    # On the same inputs, whatever two of them have in common becomes one node.
-    inputs = [ir.Value(value.aval) for value in first.graph.inputs]
-    editor = ir.Editor(ir.Graph(inputs, (), ()))
-    results = [editor.inline(recurrence.graph, *inputs) for recurrence in recurrences]
-    count = len(first.stage.carries)
-    after = results[0][:count]
-    ys = list(dict.fromkeys(y for own in results for y in own[count:]))
-    needed = ir.ancestors(ys)
-    for own in results:  # computing another's ys would be wasted, and might give NaN gradients
-        if own[:count] != after or any(n.op not in REARRANGING for n in needed - ir.ancestors(own)):
-            return None
-    picks = [list(map(ys.index, own[count:])) for own in results]
-    return SharedStep(editor.finish([*after, *ys]), picks)
-
 
 def take_step(
     graph: ir.Graph, fenced: bool, consts: Sequence[Any], carry: Sequence[Any], x: Sequence[Any]
 ) -> tuple[list[Any], list[Any]]:
-    """Run the graph of a recurrence or of a shared step."""
+    """Run the graph of a recurrence."""
     if fenced:
         outputs = emit_fenced(graph, len(consts), len(carry), *consts, *carry, *x)
     else:

@@ -8,7 +8,12 @@ from jaxopt_fuse._passes.loops.analyse.room import Claim, Room
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site, Surroundings
 from jaxopt_fuse._passes.loops.backends import timing
 from jaxopt_fuse._passes.loops.backends.staged.execute import Schedule
-from jaxopt_fuse._passes.loops.backends.staged.memory import early_bytes, peak_bytes, scratch_bytes
+from jaxopt_fuse._passes.loops.backends.staged.memory import (
+    early_bytes,
+    peak_bytes,
+    scratch_bytes,
+    summed_bytes,
+)
 from jaxopt_fuse._passes.loops.backends.unrolled import best_unroll
 from jaxopt_fuse._passes.loops.thin.stages import Plan
 from jaxopt_fuse._scan.blocks import block_size
@@ -30,7 +35,7 @@ def schedule_loop(plan: Plan, site: Site) -> tuple[Schedule, Claims]:
     loop, unroll, target = plan.loop, plan.loop.scan.unroll, site.target
     if unroll == 1 and target.launches_loops:
         step = timing.stage_seconds(plan, target), timing.stage_kernels(plan)
-        unroll = best_unroll(loop.length, *step, most_unrolled(loop), site)
+        unroll = best_unroll(loop.length, *step, _most_unrolled(loop), site)
     block, claims = _largest_block(plan, site, max(unroll, 1))
     if loop.scan.unroll == 1:
         unroll = block_size(block, min(unroll, block))
@@ -44,7 +49,7 @@ def schedule_loop(plan: Plan, site: Site) -> tuple[Schedule, Claims]:
         elif plan.sums.terms:
             scans = [node for node in site.graph.nodes if node.op == "scan" and node.is_backward]
             unit_axes = 1 + scans.index(loop.node) % _MOST_UNIT_AXES
-    indexed = fenced and suits_indexing(loop)
+    indexed = fenced and _suits_indexing(loop)
     return Schedule(block, unroll, fenced, indexed, copies_rows, unit_axes), claims
 
 
@@ -81,12 +86,13 @@ def _largest_block(plan: Plan, site: Site, unroll: int) -> tuple[int, Claims]:
     return block, claims
 
 
-def stacked_bytes(plan: Plan, site: Site) -> int:
-    """What running all steps at once adds to the loop's own xs and ys."""
+def stacked_bytes(plan: Plan, site: Site, *, at_the_sums: bool = False) -> int:
+    """What running all steps at once adds to the loop's own xs and ys: at most, or at its sums."""
     loop = plan.loop
     ports = zip(loop.step_xs, loop.xs, strict=True)
     xs = [inner for inner, outer in ports if _is_disposable(outer, loop, site.graph)]
-    return loop.length * (peak_bytes(plan, xs, site.target) - nbytes([*xs, *loop.step_ys]))
+    held = summed_bytes(plan, xs) if at_the_sums else peak_bytes(plan, xs, site.target)
+    return loop.length * (held - nbytes([*xs, *loop.step_ys]))
 
 
 def _shared_blocks(
@@ -118,7 +124,7 @@ def no_room() -> Refusal:
     return Refusal("no-room", "running even two steps' matmuls at once would take too much memory")
 
 
-def suits_indexing(loop: Loop) -> bool:
+def _suits_indexing(loop: Loop) -> bool:
     """Whether `loop` is differentiated already, and has no reduction that an index would split."""
     recurrent = filter(loop.is_recurrent, loop.body.nodes)
     return loop.is_differentiated and not any(node.op in REDUCTIONS for node in recurrent)
@@ -130,6 +136,6 @@ def _is_disposable(value: ir.Value, loop: Loop, graph: ir.Graph) -> bool:
     return not (others or value in graph.returned or value in graph.inputs)
 
 
-def most_unrolled(loop: Loop, copies: int = 1) -> int:
-    most = _MOST_UNROLLED_BY_INDEX if suits_indexing(loop) else _MOST_UNROLLED
-    return max(1, min(copies * most, LARGEST_CELL // len(loop.body.nodes)))
+def _most_unrolled(loop: Loop) -> int:
+    most = _MOST_UNROLLED_BY_INDEX if _suits_indexing(loop) else _MOST_UNROLLED
+    return max(1, min(most, LARGEST_CELL // len(loop.body.nodes)))
