@@ -1,7 +1,8 @@
-"""Attention over padded batches."""
+"""Attention over padded, masked and packed batches."""
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,15 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxopt_fuse._sequence import cudnn
-from jaxopt_fuse._sequence.lengths import (
-    Lengths,
-    check_lengths,
-    clamp_lengths,
+from jaxopt_fuse._sequence.lengths import Lengths, as_array, clamp_lengths
+from jaxopt_fuse._sequence.padding import (
+    PerStep,
+    check_per_step,
+    check_valid,
+    clamp,
     fill_padding,
+    is_mask,
+    leading,
     positions,
     valid_steps,
 )
@@ -27,26 +32,36 @@ def sequence_attention(
     lengths: Lengths | None = None,
     *,
     key_lengths: Lengths | None = None,
+    mask: PerStep | None = None,
+    key_mask: PerStep | None = None,
+    segment_ids: PerStep | None = None,
     is_causal: bool = False,
 ) -> jax.Array:
     """Compute `softmax(query @ key.T / sqrt(H)) @ value` over the valid steps of each row.
 
     Uses cuDNN's fused attention, which skips the padding, where it applies, and XLA elsewhere.
+    Masks and segments always use XLA.
 
     Args:
-        query: Shape `(B, T, N, H)`, or `(T, N, H)` for one sequence with scalar lengths.
+        query: Shape `(B, T, N, H)`, or `(T, N, H)` for one sequence, with no `B` anywhere.
         key: Shape `(B, S, K, H)` or `(S, K, H)`, where `K` divides `N`.
         value: Like `key`.
         lengths: The number of valid queries in each row; `None` means `T`.
-        key_lengths: The number of valid keys and values in each row; `None` means `lengths`.
+        key_lengths: The number of valid keys and values in each row. Without this or `key_mask`,
+            the keys are valid where the queries are.
+        mask: In place of `lengths`, `(B, T)` booleans that are true at the valid queries.
+        key_mask: In place of `key_lengths`, `(B, S)` booleans.
+        segment_ids: `(B, T)` integers, where `S` is `T`. A query sees only the keys with its id.
         is_causal: Whether query `t` sees only keys up to `t`.
 
     Returns:
-        An array like `query`, zero at padded queries and in rows without a valid key.
+        An array like `query`, zero at padded queries and at those that see no valid key.
 
     Raises:
-        TypeError: If the three arrays don't share one floating dtype, or lengths are boolean.
-        ValueError: If a shape doesn't fit, or a length given on the host is out of range.
+        TypeError: If the three arrays don't share one floating dtype, lengths are boolean, a mask
+            is not, or `segment_ids` are not integers.
+        ValueError: If a shape doesn't fit, a length given on the host is out of range, or the
+            queries or the keys have both lengths and a mask.
 
     Example:
         >>> x = jnp.array([2.0, jnp.nan]).reshape(1, 2, 1, 1)
@@ -56,16 +71,29 @@ def sequence_attention(
     query, key, value = jnp.asarray(query), jnp.asarray(key), jnp.asarray(value)
     _check_operands(query, key, value)
     if query.ndim == 3:
-        lengths, key_lengths = _as_one_row(lengths), _as_one_row(key_lengths)
-        batch = (query[None], key[None], value[None])
-        return sequence_attention(*batch, lengths, key_lengths=key_lengths, is_causal=is_causal)[0]
+        return sequence_attention(
+            query[None],
+            key[None],
+            value[None],
+            _as_one_row(lengths),
+            key_lengths=_as_one_row(key_lengths),
+            mask=_with_row_axis(mask, "mask"),
+            key_mask=_with_row_axis(key_mask, "key_mask"),
+            segment_ids=_with_row_axis(segment_ids, "segment_ids"),
+            is_causal=is_causal,
+        )[0]
 
-    query_steps = _checked(lengths, query, "lengths")
-    if key_lengths is None:
-        key_steps = _checked(lengths, key, "key_lengths (by default lengths)")
-    else:
-        key_steps = _checked(key_lengths, key, "key_lengths")
-    return _attention(query, key, value, query_steps, key_steps, bool(is_causal))
+    queries = check_valid(lengths, mask, query.shape, 1, suggest_axis=False)
+    names = "key_lengths", "key_mask"
+    if key_lengths is None and key_mask is None:
+        if mask is not None:
+            _check_same_steps(query, key, "mask", "Give the keys a key_mask or key_lengths.")
+        key_lengths, key_mask, names = lengths, mask, ("key_lengths (by default lengths)", "mask")
+    keys = check_valid(key_lengths, key_mask, key.shape, 1, names=names, suggest_axis=False)
+    segments = None if segment_ids is None else _checked_segments(segment_ids, query, key)
+    if is_mask(queries) or is_mask(keys) or segments is not None:
+        return _masked_attention(query, key, value, queries, keys, segments, bool(is_causal))
+    return _attention(query, key, value, queries, keys, bool(is_causal))
 
 
 def _check_operands(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
@@ -99,10 +127,31 @@ def _as_one_row(lengths: Lengths | None) -> Lengths | None:
     return lengths.ravel() if isinstance(lengths, jax.Array) else np.ravel(np.asarray(lengths))
 
 
-def _checked(lengths: Lengths | None, x: jax.Array, name: str) -> jax.Array | np.ndarray:
-    if lengths is None:
-        lengths = np.full(x.shape[0], x.shape[1])
-    return check_lengths(lengths, x.shape, 1, name=name, suggest_axis=False)
+def _with_row_axis(given: PerStep | None, name: str) -> PerStep | None:
+    if given is None:
+        return None
+    array = as_array(given, name, "one entry per step")
+    return array[None] if array.ndim == 1 else array
+
+
+def _check_same_steps(query: jax.Array, key: jax.Array, name: str, fix: str) -> None:
+    if query.shape[1] != key.shape[1]:
+        raise ValueError(
+            f"{name} cannot describe both the {query.shape[1]} steps of query and the "
+            f"{key.shape[1]} of key. {fix}"
+        )
+
+
+def _checked_segments(ids: PerStep, query: jax.Array, key: jax.Array) -> jax.Array | np.ndarray:
+    array = as_array(ids, "segment_ids", "one integer per step and row")
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(
+            f"segment_ids must be integers, got dtype {array.dtype}. Cast ids with .astype(int); "
+            "if these flag the start of each segment, take their cumulative sum over time."
+        )
+    check_per_step(array, query.shape, 1, "segment_ids")
+    _check_same_steps(query, key, "segment_ids", "Give each segment its own row, with a key_mask.")
+    return array
 
 
 @functools.partial(jax.jit, static_argnums=5)
@@ -128,24 +177,84 @@ def _attention(
     return fill_padding(output, lengths, 1)
 
 
+@functools.partial(jax.jit, static_argnums=6)
+def _masked_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    queries: jax.Array,
+    keys: jax.Array,
+    segments: jax.Array | None,
+    is_causal: bool,
+) -> jax.Array:
+    """Attend where any one query may be left without a key, and not only a whole row."""
+    queries = valid_steps(clamp(queries, query.shape[1]), query.shape[:2], 1)
+    keys = valid_steps(clamp(keys, key.shape[1]), key.shape[:2], 1)
+    shape = len(query), 1, 1, query.shape[1], key.shape[1]
+
+    def sees_any(keys: jax.Array) -> jax.Array:
+        return _seen(shape, keys, is_causal, segments).any((1, 2, 4))
+
+    queries &= sees_any(keys)
+    blank = jnp.zeros((), query.dtype)
+    if segments is not None:
+        # A NaN would cross into other segments through their zero weights. So it is cleared like
+        # padding, and the queries that would have read it are given 0 / 0.
+        is_finite = _is_finite(key) & _is_finite(value)
+        spoiled = queries & (sees_any(keys & ~is_finite) | ~_is_finite(query))
+        queries, keys = queries & ~spoiled, keys & is_finite
+        blank /= leading(~spoiled, 4).astype(query.dtype)
+    operands = fill_padding(query, queries, 1), *(fill_padding(x, keys, 1) for x in (key, value))
+    output = _attend(operands, lambda x: _hide_keys(x, keys, is_causal, segments, queries))
+    return fill_padding(output, queries, 1, blank)
+
+
+def _is_finite(x: jax.Array) -> jax.Array:
+    return jnp.isfinite(x).all((2, 3))
+
+
 def _xla_attention(
     operands: tuple[jax.Array, ...], lengths: tuple[jax.Array, ...], *, is_causal: bool
 ) -> jax.Array:
+    return _attend(operands, lambda scores: _hide_keys(scores, lengths[1], is_causal))
+
+
+def _attend(operands: tuple[jax.Array, ...], hide: Callable[[jax.Array], jax.Array]) -> jax.Array:
     query, key, value = operands
     batch, steps, heads, size = query.shape
     key_heads = key.shape[2]
     grouped = query.reshape(batch, steps, key_heads, heads // key_heads, size)
     wide = jnp.float32 if query.dtype.itemsize < 4 else query.dtype
     scores = jnp.einsum("btkgh,bskh->bkgts", grouped, key, preferred_element_type=wide)
-    scores = _hide_keys(scores / math.sqrt(size), lengths[1], is_causal)
-    weights = jax.nn.softmax(scores, axis=-1).astype(value.dtype)
+    weights = jax.nn.softmax(hide(scores / math.sqrt(size)), axis=-1).astype(value.dtype)
     return jnp.einsum("bkgts,bskh->btkgh", weights, value).reshape(query.shape)
 
 
 @functools.partial(jax.checkpoint, static_argnums=2, prevent_cse=False)
-def _hide_keys(scores: jax.Array, key_lengths: jax.Array, is_causal: bool) -> jax.Array:
-    """Set the `(B, K, G, T, S)` scores of unseen keys to -inf, keeping no mask for the backward."""
-    seen = valid_steps(key_lengths, (scores.shape[0], scores.shape[4]), 1)[:, None, None, None, :]
-    if is_causal:
-        seen &= positions(scores.shape, 4) <= positions(scores.shape, 3)
+def _hide_keys(
+    scores: jax.Array,
+    keys: jax.Array,
+    is_causal: bool,
+    segments: jax.Array | None = None,
+    queries: jax.Array | None = None,
+) -> jax.Array:
+    """Set the scores of unseen keys to -inf, keeping no mask of their size for the backward pass.
+
+    Nothing is hidden from a query outside the mask `queries`, so that its softmax is not empty.
+    """
+    seen = _seen(scores.shape, keys, is_causal, segments)
+    if queries is not None:
+        seen |= ~queries[:, None, None, :, None]
     return jnp.where(seen, scores, -jnp.inf)
+
+
+def _seen(
+    shape: tuple[int, ...], keys: jax.Array, is_causal: bool, segments: jax.Array | None
+) -> jax.Array:
+    """Return which keys each query sees, to broadcast against `(B, K, G, T, S)` scores."""
+    seen = valid_steps(keys, (shape[0], shape[4]), 1)[:, None, None, None, :]
+    if is_causal:
+        seen &= positions(shape, 4) <= positions(shape, 3)
+    if segments is not None:
+        seen &= segments[:, None, None, :, None] == segments[:, None, None, None, :]
+    return seen

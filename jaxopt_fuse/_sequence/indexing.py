@@ -1,22 +1,23 @@
 """Gathers whose backward pass needs no scatter.
 
 JAX transposes a gather into a scatter, which fuses with nothing. Taking one entry transposes
-into a select instead, and a reversal is its own transpose.
+into a select instead, a permutation into its inverse, and a reversal into itself.
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_fuse._sequence.lengths import per_row, positions
+from jaxopt_fuse._sequence.padding import count_steps, is_mask, leading, per_row, positions
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def take_one(x: jax.Array, index: jax.Array, axis: int) -> jax.Array:
     """Take one entry along `axis`, dropping it. `index` has the rank of `x` and is in bounds."""
-    return jnp.take_along_axis(x, index, axis, mode="promise_in_bounds").squeeze(axis)
+    return _take(x, index, axis).squeeze(axis)
 
 
 @take_one.defjvp
@@ -32,16 +33,53 @@ def _take_by_select(x: jax.Array, index: jax.Array, axis: int) -> jax.Array:
     return jnp.where(positions(x.shape, axis) == index, x, 0).sum(axis)
 
 
-def reverse_rows(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
-    """Reverse the valid steps of each row, given int32 `lengths` within `[0, T]`."""
+def reverse_rows(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
+    """Reverse the valid steps of each row among themselves."""
+    if is_mask(valid):
+        order, places = valid_first(valid, axis)
+        source = _take(order, _mirror(places, count_steps(valid, axis), axis), axis)
+        return permute_rows(x, source, source, axis)
 
     def reverse(rows: jax.Array) -> jax.Array:
-        step, length = positions(rows.shape, axis), per_row(lengths, rows.ndim, axis)
-        source = jnp.where(step < length, length - 1 - step, step)
-        return jnp.take_along_axis(rows, source, axis, mode="promise_in_bounds")
+        return _take(rows, _mirror(positions(rows.shape, axis), valid, axis), axis)
 
+    return _permute(x, reverse, reverse)
+
+
+def valid_first(mask: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
+    """Return the permutation that moves each row's true steps to its front, and its inverse."""
+    step, steps = positions(mask.shape, axis), mask.shape[axis]
+    order = lax.sort(jnp.where(mask, step, step + steps), dimension=axis, is_stable=False) % steps
+    so_far = jnp.cumsum(mask, axis, dtype=jnp.int32)
+    count = per_row(count_steps(mask, axis), 2, axis)
+    return order, jnp.where(mask, so_far - 1, count + step - so_far)
+
+
+def permute_rows(x: jax.Array, source: jax.Array, inverse: jax.Array, axis: int) -> jax.Array:
+    """Take each step of each row from its `source`, a permutation laid out like a mask."""
+    return _permute(
+        x,
+        lambda rows: _take(rows, leading(source, rows.ndim), axis),
+        lambda rows: _take(rows, leading(inverse, rows.ndim), axis),
+    )
+
+
+def _permute(
+    x: jax.Array, move: Callable[[jax.Array], jax.Array], undo: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
     if not jnp.issubdtype(x.dtype, jnp.inexact):
-        return reverse(x)
-    # A reversal is symmetric and its own inverse. Stating it as a solve tells JAX both, and
-    # unlike `custom_vjp` keeps forward mode.
-    return lax.custom_linear_solve(reverse, x, lambda _, rows: reverse(rows), symmetric=True)
+        return move(x)
+    # A permutation's transpose is its inverse. Stating it as a solve tells JAX so, and unlike
+    # `custom_vjp` keeps forward mode.
+    return lax.custom_linear_solve(
+        undo, x, lambda _, rows: move(rows), lambda _, rows: undo(rows), symmetric=move is undo
+    )
+
+
+def _mirror(step: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
+    length = per_row(lengths, step.ndim, axis)
+    return jnp.where(step < length, length - 1 - step, step)
+
+
+def _take(x: jax.Array, index: jax.Array, axis: int) -> jax.Array:
+    return jnp.take_along_axis(x, index, axis, mode="promise_in_bounds")

@@ -14,80 +14,87 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxopt_fuse._sequence.indexing import reverse_rows, take_one
-from jaxopt_fuse._sequence.lengths import clamp_lengths, fill_padding, per_row, valid_steps
+from jaxopt_fuse._sequence.padding import (
+    clamp,
+    count_steps,
+    fill_padding,
+    last_step,
+    per_row,
+    valid_steps,
+)
 
 
 def _kernel(fun: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """Compile `fun` together with the clamp of its lengths, so an eager call is one dispatch."""
 
     @functools.wraps(fun)
-    def clamped(x: jax.Array, lengths: ArrayLike, axis: int, *extra: Any) -> jax.Array:
-        return fun(x, clamp_lengths(lengths, x.shape[axis]), axis, *extra)
+    def clamped(x: jax.Array, valid: jax.Array, axis: int, *extra: Any) -> jax.Array:
+        return fun(x, clamp(valid, x.shape[axis]), axis, *extra)
 
     return jax.jit(clamped, static_argnums=2)
 
 
 @_kernel
-def mask(x: jax.Array, lengths: jax.Array, axis: int, value: ArrayLike) -> jax.Array:
-    return fill_padding(x, lengths, axis, value)
+def mask(x: jax.Array, valid: jax.Array, axis: int, value: ArrayLike) -> jax.Array:
+    return fill_padding(x, valid, axis, value)
 
 
 @_kernel
-def last(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
+def last(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
     if not x.shape[axis]:
         return x.sum(axis, dtype=x.dtype)
-    index = per_row(jnp.maximum(lengths - 1, 0), x.ndim, axis)
-    return _zero_empty_rows(take_one(x, index, axis), lengths)
+    index = per_row(last_step(valid, axis), x.ndim, axis)
+    return _zero_empty_rows(take_one(x, index, axis), count_steps(valid, axis))
 
 
 @_kernel
-def reverse(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
-    return reverse_rows(x, lengths, axis) if x.size else x
+def reverse(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
+    return reverse_rows(x, valid, axis) if x.size else x
 
 
 @_kernel
-def total(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
-    valid = fill_padding(x, lengths, axis)
+def total(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
+    kept = fill_padding(x, valid, axis)
     if not jnp.issubdtype(x.dtype, jnp.inexact):
-        return valid.sum(axis)
-    return widen(valid).sum(axis).astype(x.dtype)
+        return kept.sum(axis)
+    return widen(kept).sum(axis).astype(x.dtype)
 
 
 @_kernel
-def mean(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
+def mean(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
     x = _inexact(x)
-    sums = widen(fill_padding(x, lengths, axis)).sum(axis)
-    counts = per_row(jnp.maximum(lengths, 1), sums.ndim, 1)
+    sums = widen(fill_padding(x, valid, axis)).sum(axis)
+    counts = per_row(jnp.maximum(count_steps(valid, axis), 1), sums.ndim, 1)
     return (sums / counts.astype(sums.dtype)).astype(x.dtype)
 
 
 @_kernel
-def maximum(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
-    return _zero_empty_rows(_valid_max(x, lengths, axis), lengths)
+def maximum(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
+    return _zero_empty_rows(_valid_max(x, valid, axis), count_steps(valid, axis))
 
 
 @_kernel
-def softmax(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
-    return _valid_softmax(_inexact(x), lengths, axis)
+def softmax(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
+    return _valid_softmax(_inexact(x), valid, axis)
 
 
 @_kernel
-def log_softmax(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
-    return _normalise(jax.nn.log_softmax, x, lengths, axis, padding=-jnp.inf)
+def log_softmax(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
+    return _normalise(jax.nn.log_softmax, x, valid, axis, padding=-jnp.inf)
 
 
 @_kernel
-def cross_entropy(logits: jax.Array, lengths: jax.Array, axis: int, labels: jax.Array) -> jax.Array:
+def cross_entropy(logits: jax.Array, valid: jax.Array, axis: int, labels: jax.Array) -> jax.Array:
     if labels.dtype.itemsize < 4:  # the vocabulary size may not fit the dtype
         labels = labels.astype(jnp.int32)
     known = (labels >= 0) & (labels < logits.shape[-1])
     index = jnp.where(known, labels, 0).astype(jnp.int32)[..., None]
-    chosen = fill_padding(widen(take_one(logits, index, logits.ndim - 1)), lengths, axis)
-    losses = jax.nn.logsumexp(widen(fill_padding(logits, lengths, axis)), axis=-1) - chosen
-    tokens = lengths.sum().astype(losses.dtype) * math.prod(labels.shape[2:])
-    loss = fill_padding(losses, lengths, axis).sum() / jnp.maximum(tokens, 1)
+    chosen = fill_padding(widen(take_one(logits, index, logits.ndim - 1)), valid, axis)
+    losses = jax.nn.logsumexp(widen(fill_padding(logits, valid, axis)), axis=-1) - chosen
+    tokens = count_steps(valid, axis).sum().astype(losses.dtype) * math.prod(labels.shape[2:])
+    loss = fill_padding(losses, valid, axis).sum() / jnp.maximum(tokens, 1)
     # 0 / 0 rather than a NaN constant, which `jax_debug_nans` would report for good labels too.
-    all_known = fill_padding(known, lengths, axis, True).all().astype(loss.dtype)
+    all_known = fill_padding(known, valid, axis, True).all().astype(loss.dtype)
     return loss * (all_known / all_known)
 
 
@@ -103,23 +110,23 @@ def _inexact(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float64 if x.dtype.itemsize == 8 else jnp.float32)
 
 
-def _zero_empty_rows(rows: jax.Array, lengths: jax.Array) -> jax.Array:
-    return fill_padding(rows[None], lengths, 0)[0]
+def _zero_empty_rows(rows: jax.Array, counts: jax.Array) -> jax.Array:
+    return fill_padding(rows[None], counts, 0)[0]
 
 
 def _normalise(
-    fun: Callable[..., jax.Array], x: jax.Array, lengths: jax.Array, axis: int, padding: float
+    fun: Callable[..., jax.Array], x: jax.Array, valid: jax.Array, axis: int, padding: float
 ) -> jax.Array:
     x = _inexact(x)
     # An empty row is filled with zeros, because a softmax of nothing but -inf is NaN.
-    absent = per_row(jnp.where(lengths > 0, -jnp.inf, 0.0), x.ndim, axis)
-    scores = fill_padding(widen(x), lengths, axis, absent)
-    return fill_padding(fun(scores, axis=axis).astype(x.dtype), lengths, axis, padding)
+    absent = per_row(jnp.where(count_steps(valid, axis) > 0, -jnp.inf, 0.0), x.ndim, axis)
+    scores = fill_padding(widen(x), valid, axis, absent)
+    return fill_padding(fun(scores, axis=axis).astype(x.dtype), valid, axis, padding)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _valid_softmax(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
-    return _normalise(jax.nn.softmax, x, lengths, axis, padding=0.0)
+def _valid_softmax(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
+    return _normalise(jax.nn.softmax, x, valid, axis, padding=0.0)
 
 
 @_valid_softmax.defjvp
@@ -127,22 +134,22 @@ def _valid_softmax_jvp(
     axis: int, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:
     """Work from the result, so that the backward pass keeps no float32 exponentials."""
-    x, lengths = primals
-    weights = _valid_softmax(x, lengths, axis)
+    x, valid = primals
+    weights = _valid_softmax(x, valid, axis)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def push_forward(tangent: jax.Array) -> jax.Array:
-        wide, tangent = widen(weights), widen(fill_padding(tangent, lengths, axis))
+        wide, tangent = widen(weights), widen(fill_padding(tangent, valid, axis))
         centred = tangent - (wide * tangent).sum(axis, keepdims=True)
-        return fill_padding((wide * centred).astype(x.dtype), lengths, axis)
+        return fill_padding((wide * centred).astype(x.dtype), valid, axis)
 
     return weights, push_forward(tangents[0])
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _valid_max(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
+def _valid_max(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
     lowest = _lowest(x.dtype)
-    return fill_padding(x, lengths, axis, lowest).max(axis, initial=lowest)
+    return fill_padding(x, valid, axis, lowest).max(axis, initial=lowest)
 
 
 @_valid_max.defjvp
@@ -150,12 +157,12 @@ def _valid_max_jvp(
     axis: int, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:
     """Share the tangent among valid ties only: padding ties with a maximum of -inf."""
-    x, lengths = primals
-    largest = _valid_max(x, lengths, axis)
+    x, valid = primals
+    largest = _valid_max(x, valid, axis)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def mean_over_ties(tangent: jax.Array) -> jax.Array:
-        ties = valid_steps(lengths, x.shape, axis) & (x == jnp.expand_dims(largest, axis))
+        ties = valid_steps(valid, x.shape, axis) & (x == jnp.expand_dims(largest, axis))
         sums = widen(jnp.where(ties, tangent, 0)).sum(axis)
         return (sums / jnp.maximum(ties.sum(axis, dtype=sums.dtype), 1)).astype(x.dtype)
 

@@ -4,7 +4,6 @@ Lengths on the host are checked, because that is free. Lengths on the device are
 checking them would wait for the device. Either way positions are counted in int32.
 """
 
-import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -12,7 +11,6 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
 Lengths: TypeAlias = ArrayLike | Sequence[ArrayLike]
@@ -55,7 +53,7 @@ def check_lengths(
     Host lengths come back as int32. Device lengths come back as they are, for `clamp_lengths`.
     Callers without an `axis` argument pass `suggest_axis=False`.
     """
-    array = _as_array(lengths, name)
+    array = as_array(lengths, name, "one number per row")
     _check_dtype(array.dtype, name)
     if array.shape != (shape[1 - axis],):
         message = (
@@ -95,46 +93,23 @@ def resolve_lengths(
     return clamp_lengths(checked, shape[axis])
 
 
-def positions(shape: Sequence[int], axis: int) -> jax.Array:
-    """Return the int32 step numbers, shaped to broadcast against `shape`."""
-    thin = tuple(size if dim == axis else 1 for dim, size in enumerate(shape))
-    return lax.broadcasted_iota(jnp.int32, thin, axis)
-
-
-def per_row(values: jax.Array, rank: int, axis: int) -> jax.Array:
-    """Shape one value per row to broadcast against a batch of `rank` with time on `axis`."""
-    return lax.expand_dims(values, [dim for dim in range(rank) if dim != 1 - axis])
-
-
-def valid_steps(lengths: jax.Array, shape: Sequence[int], axis: int) -> jax.Array:
-    """Return which steps are not padding, shaped to broadcast against `shape`."""
-    return positions(shape, axis) < per_row(lengths, len(shape), axis)
-
-
-@functools.partial(jax.checkpoint, static_argnums=2, prevent_cse=False)
-def fill_padding(x: jax.Array, lengths: jax.Array, axis: int, value: ArrayLike = 0) -> jax.Array:
-    """Replace the padded steps of `x` by `value`, given int32 `lengths`.
-
-    The checkpoint makes the backward pass keep the lengths instead of a mask the size of `x`.
-    """
-    return jnp.where(valid_steps(lengths, x.shape, axis), x, jnp.asarray(value).astype(x.dtype))
-
-
-def _as_array(lengths: Lengths, name: str) -> jax.Array | np.ndarray:
-    if isinstance(lengths, jax.Array):
-        return lengths
-    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(lengths))
+def as_array(given: Any, name: str, contents: str) -> jax.Array | np.ndarray:
+    """Make an array of an argument, which stays on the host if all of it is there."""
+    if isinstance(given, jax.Array):
+        return given
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(given))
     try:
-        return jnp.asarray(lengths) if on_device else np.asarray(lengths)
+        return jnp.asarray(given) if on_device else np.asarray(given)
     except ValueError as error:
-        raise ValueError(f"{name} must hold one number per row: {error}") from None
+        raise ValueError(f"{name} must hold {contents}: {error}") from None
 
 
 def _check_dtype(dtype: Any, name: str) -> None:
     if dtype == np.bool_:
+        keyword = name.partition("lengths")[0] + "mask"
         raise TypeError(
-            f"{name} must be numbers, not booleans. "
-            "If this is a mask of the valid steps, sum it over the time axis."
+            f"{name} must be numbers, not booleans. If this is a mask of the valid steps, pass it "
+            f"as {keyword}=, or sum it over the time axis."
         )
     if not (jnp.issubdtype(dtype, jnp.integer) or jnp.issubdtype(dtype, jnp.floating)):
         raise TypeError(f"{name} must be integers or floats, got dtype {dtype}.")

@@ -9,17 +9,24 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxopt_fuse._sequence import kernels
-from jaxopt_fuse._sequence.lengths import Lengths, check_lengths, time_axis
+from jaxopt_fuse._sequence.lengths import Lengths, time_axis
+from jaxopt_fuse._sequence.padding import PerStep, check_valid
 
 
 def sequence_mask(
-    x: ArrayLike, lengths: Lengths | None = None, *, axis: int = 0, value: ArrayLike = 0
+    x: ArrayLike,
+    lengths: Lengths | None = None,
+    *,
+    mask: PerStep | None = None,
+    axis: int = 0,
+    value: ArrayLike = 0,
 ) -> jax.Array:
     """Replace the padded steps of each row by `value`.
 
     Args:
         x: A batch of any dtype, `(T, B, ...)` or `(B, T, ...)`.
         lengths: The number of valid steps in each of the `B` rows; `None` means `T`.
+        mask: In place of `lengths`, booleans shaped like the first two axes: true at valid steps.
         axis: The time axis, 0 or 1.
         value: A scalar, or an array that broadcasts to `x`. It is cast to the dtype of `x`.
 
@@ -27,35 +34,41 @@ def sequence_mask(
         An array like `x`. The gradient with respect to the padding is zero.
 
     Raises:
-        TypeError: If `lengths` is boolean or not numeric.
-        ValueError: If a shape or `axis` doesn't fit, a length given on the host is outside
-            `[0, T]`, or `x` is an integer array that cannot hold `value`.
+        TypeError: If `lengths` is boolean or not numeric, or `mask` is not boolean.
+        ValueError: If a shape or `axis` doesn't fit, both `lengths` and `mask` are given, a length
+            on the host is outside `[0, T]`, or `x` is an integer array that cannot hold `value`.
 
     Example:
         >>> jf.sequence_mask(jnp.array([[1, 2, 3], [4, 5, 6]]), [1, 2], axis=1).tolist()
         [[1, 0, 0], [4, 5, 0]]
+        >>> jf.sequence_mask(jnp.array([[1, 2, 3]]), mask=[[False, True, True]], axis=1).tolist()
+        [[0, 2, 3]]
     """
     x = jnp.asarray(x)
-    return _along_time(kernels.mask, x, lengths, axis, _fill_value(value, x))
+    return _along_time(kernels.mask, x, lengths, mask, axis, _fill_value(value, x))
 
 
-def sequence_last(x: ArrayLike, lengths: Lengths | None = None, *, axis: int = 0) -> jax.Array:
+def sequence_last(
+    x: ArrayLike, lengths: Lengths | None = None, *, mask: PerStep | None = None, axis: int = 0
+) -> jax.Array:
     """Take the last valid step of each row.
 
     Arguments and errors are those of `sequence_mask`.
 
     Returns:
-        An array of shape `(B, ...)`, zero for a row of length 0.
+        An array of shape `(B, ...)`, zero for an empty row.
 
     Example:
         >>> jf.sequence_last(jnp.array([[1, 2, 3], [4, 5, 6]]), [2, 0], axis=1).tolist()
         [2, 0]
     """
-    return _along_time(kernels.last, x, lengths, axis)
+    return _along_time(kernels.last, x, lengths, mask, axis)
 
 
-def sequence_reverse(x: ArrayLike, lengths: Lengths | None = None, *, axis: int = 0) -> jax.Array:
-    """Reverse the valid steps of each row.
+def sequence_reverse(
+    x: ArrayLike, lengths: Lengths | None = None, *, mask: PerStep | None = None, axis: int = 0
+) -> jax.Array:
+    """Reverse the valid steps of each row among themselves.
 
     Arguments and errors are those of `sequence_mask`.
 
@@ -66,56 +79,64 @@ def sequence_reverse(x: ArrayLike, lengths: Lengths | None = None, *, axis: int 
         >>> jf.sequence_reverse(jnp.array([[1, 2, 3], [4, 5, 6]]), [2, 3], axis=1).tolist()
         [[2, 1, 3], [6, 5, 4]]
     """
-    return _along_time(kernels.reverse, x, lengths, axis)
+    return _along_time(kernels.reverse, x, lengths, mask, axis)
 
 
-def sequence_sum(x: ArrayLike, lengths: Lengths | None = None, *, axis: int = 0) -> jax.Array:
+def sequence_sum(
+    x: ArrayLike, lengths: Lengths | None = None, *, mask: PerStep | None = None, axis: int = 0
+) -> jax.Array:
     """Add up the valid steps of each row, in float32 if `x` is narrower.
 
     Arguments and errors are those of `sequence_mask`.
 
     Returns:
-        An array of shape `(B, ...)` with the dtype `jnp.sum` gives, zero for a row of length 0.
+        An array of shape `(B, ...)` with the dtype `jnp.sum` gives, zero for an empty row.
 
     Example:
         >>> jf.sequence_sum(jnp.array([[1.0, jnp.nan], [3.0, 4.0]]), [1, 2], axis=1).tolist()
         [1.0, 7.0]
     """
-    return _along_time(kernels.total, x, lengths, axis)
+    return _along_time(kernels.total, x, lengths, mask, axis)
 
 
-def sequence_mean(x: ArrayLike, lengths: Lengths | None = None, *, axis: int = 0) -> jax.Array:
+def sequence_mean(
+    x: ArrayLike, lengths: Lengths | None = None, *, mask: PerStep | None = None, axis: int = 0
+) -> jax.Array:
     """Average the valid steps of each row, in float32 if `x` is narrower.
 
     Arguments and errors are those of `sequence_mask`.
 
     Returns:
-        An array of shape `(B, ...)` with the dtype `jnp.mean` gives, zero for a row of length 0.
+        An array of shape `(B, ...)` with the dtype `jnp.mean` gives, zero for an empty row.
 
     Example:
         >>> jf.sequence_mean(jnp.array([[1.0, 2.0], [3.0, 4.0]]), [0, 2], axis=1).tolist()
         [0.0, 3.5]
     """
-    return _along_time(kernels.mean, x, lengths, axis)
+    return _along_time(kernels.mean, x, lengths, mask, axis)
 
 
-def sequence_max(x: ArrayLike, lengths: Lengths | None = None, *, axis: int = 0) -> jax.Array:
+def sequence_max(
+    x: ArrayLike, lengths: Lengths | None = None, *, mask: PerStep | None = None, axis: int = 0
+) -> jax.Array:
     """Take the largest valid step of each row. Ties share the gradient equally.
 
     Arguments and errors are those of `sequence_mask`; complex `x` raises `TypeError`.
 
     Returns:
-        An array of shape `(B, ...)`, zero for a row of length 0.
+        An array of shape `(B, ...)`, zero for an empty row.
 
     Example:
         >>> jf.sequence_max(jnp.array([[-3, -2, 9], [4, 5, 6]]), [2, 0], axis=1).tolist()
         [-2, 0]
     """
-    return _along_time(kernels.maximum, _real(x, "x"), lengths, axis)
+    return _along_time(kernels.maximum, _real(x, "x"), lengths, mask, axis)
 
 
-def sequence_softmax(x: ArrayLike, lengths: Lengths | None = None, *, axis: int = 0) -> jax.Array:
-    """Compute `exp(x[t]) / sum(exp(x[:length]))` over the valid steps of each row.
+def sequence_softmax(
+    x: ArrayLike, lengths: Lengths | None = None, *, mask: PerStep | None = None, axis: int = 0
+) -> jax.Array:
+    """Compute `exp(x[t]) / sum(exp(x[valid]))` over the valid steps of each row.
 
     Arguments and errors are those of `sequence_mask`; complex `x` raises `TypeError`.
 
@@ -126,13 +147,13 @@ def sequence_softmax(x: ArrayLike, lengths: Lengths | None = None, *, axis: int 
         >>> jf.sequence_softmax(jnp.ones((2, 3)), [2, 0], axis=1).tolist()
         [[0.5, 0.5, 0.0], [0.0, 0.0, 0.0]]
     """
-    return _along_time(kernels.softmax, _real(x, "x"), lengths, axis)
+    return _along_time(kernels.softmax, _real(x, "x"), lengths, mask, axis)
 
 
 def sequence_log_softmax(
-    x: ArrayLike, lengths: Lengths | None = None, *, axis: int = 0
+    x: ArrayLike, lengths: Lengths | None = None, *, mask: PerStep | None = None, axis: int = 0
 ) -> jax.Array:
-    """Compute `x[t] - log(sum(exp(x[:length])))` over the valid steps of each row.
+    """Compute `x[t] - log(sum(exp(x[valid])))` over the valid steps of each row.
 
     Arguments and errors are those of `sequence_mask`; complex `x` raises `TypeError`.
 
@@ -143,11 +164,16 @@ def sequence_log_softmax(
         >>> jf.sequence_log_softmax(jnp.ones((1, 2)), [1], axis=1).tolist()
         [[0.0, -inf]]
     """
-    return _along_time(kernels.log_softmax, _real(x, "x"), lengths, axis)
+    return _along_time(kernels.log_softmax, _real(x, "x"), lengths, mask, axis)
 
 
 def sequence_cross_entropy(
-    logits: ArrayLike, labels: ArrayLike, lengths: Lengths | None = None, *, axis: int = 0
+    logits: ArrayLike,
+    labels: ArrayLike,
+    lengths: Lengths | None = None,
+    *,
+    mask: PerStep | None = None,
+    axis: int = 0,
 ) -> jax.Array:
     """Average `-log_softmax(logits)[label]` over all the valid tokens of the batch.
 
@@ -156,15 +182,17 @@ def sequence_cross_entropy(
         labels: Integers with the shape of `logits` less its last axis. Padded labels may hold
             anything; a valid one outside `[0, V)` makes the loss NaN.
         lengths: The number of valid steps in each of the `B` rows; `None` means `T`.
+        mask: In place of `lengths`, booleans shaped like the first two axes: true at valid steps.
         axis: The time axis, 0 or 1.
 
     Returns:
         A scalar, float32 unless `logits` is wider. It is 0 if no token is valid.
 
     Raises:
-        TypeError: If `labels` are not integers, `logits` are complex or `lengths` is boolean.
-        ValueError: If a shape or `axis` doesn't fit, or a length given on the host is outside
-            `[0, T]`.
+        TypeError: If `labels` are not integers, `logits` are complex, `lengths` is boolean or
+            `mask` is not.
+        ValueError: If a shape or `axis` doesn't fit, both `lengths` and `mask` are given, or a
+            length on the host is outside `[0, T]`.
 
     Example:
         >>> labels = jnp.array([[1, -100]])
@@ -182,17 +210,20 @@ def sequence_cross_entropy(
         )
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(f"labels must be integer class numbers, got dtype {labels.dtype}.")
-    return _along_time(kernels.cross_entropy, logits, lengths, axis, labels)
+    return _along_time(kernels.cross_entropy, logits, lengths, mask, axis, labels)
 
 
 def _along_time(
-    kernel: Callable[..., jax.Array], x: ArrayLike, lengths: Lengths | None, axis: int, *extra: Any
+    kernel: Callable[..., jax.Array],
+    x: ArrayLike,
+    lengths: Lengths | None,
+    mask: PerStep | None,
+    axis: int,
+    *extra: Any,
 ) -> jax.Array:
     x = jnp.asarray(x)
     axis = time_axis(axis, x.shape)
-    if lengths is None:
-        lengths = np.full(x.shape[1 - axis], x.shape[axis])
-    return kernel(x, check_lengths(lengths, x.shape, axis), axis, *extra)
+    return kernel(x, check_valid(lengths, mask, x.shape, axis), axis, *extra)
 
 
 def _real(x: ArrayLike, name: str) -> jax.Array:

@@ -1,4 +1,4 @@
-"""`lax.scan` with per-row lengths and bounded memory."""
+"""`lax.scan` with per-row lengths, masks and resets, and bounded memory."""
 
 import dataclasses
 import functools
@@ -10,13 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_fuse._passes.budget.plan import Budget, Costs, Plan, check_budget, longest_block
+from jaxopt_fuse._passes.budget.plan import Budget, Plan, check_budget, longest_block
 from jaxopt_fuse._scan.blocks import block_size, scan_blocks
+from jaxopt_fuse._sequence.indexing import permute_rows, valid_first
 from jaxopt_fuse._sequence.lengths import Lengths
 from jaxopt_fuse._sequence.ops import sequence_reverse
+from jaxopt_fuse._sequence.padding import PerStep, count_steps, is_mask
 from jaxopt_fuse._sequence.scan_budget import Choice, scan_within
 from jaxopt_fuse._sequence.scan_costs import scan_costs, sqrt_plan
-from jaxopt_fuse._sequence.scan_rows import Rows, is_shared, row_lengths
+from jaxopt_fuse._sequence.scan_rows import Item, Rows, check_rows, is_shared, step_over_items
 from jaxopt_fuse._target import locate
 
 Carry = TypeVar("Carry")
@@ -39,13 +41,16 @@ def scan(
     unroll: int | bool | None = None,
     *,
     lengths: Lengths | None = None,
+    mask: PerStep | None = None,
+    resets: PerStep | None = None,
     memory_budget: Budget = None,
 ) -> tuple[Carry, Any]:
-    """Scan `f` over the leading axis of `xs`, like `lax.scan`, with lengths and a memory budget.
+    """Scan `f` over the leading axis of `xs`, like `lax.scan`, with masks and a memory budget.
 
     With `lengths`, row `b` gets what `lax.scan` gives on `xs[:lengths[b], b]` alone, in either
     direction. Its outputs are zero beyond that, and its padding reaches no value or gradient.
-    Blocks of steps past the longest row are skipped, in the backward pass too.
+    Blocks of steps past the longest row are skipped, in the backward pass too. A `mask` does the
+    same for `xs[mask[:, b], b]`, and what is said of `lengths` below holds for it.
 
     With `memory_budget`, reverse mode keeps the carry once per block of steps and runs each block
     again when it gets there. `k` levels of blocks hold `O(k T ** (1 / (k + 1)))` steps of `T`, for
@@ -61,6 +66,9 @@ def scan(
         unroll: As in `lax.scan`. `None` unrolls blocks a few times on a GPU, unless the budget is
             in bytes, and is 1 otherwise.
         lengths: The count of valid steps in each row, of shape `(B,)`. New values never recompile.
+        mask: In place of `lengths`, `(T, B)` booleans. A row skips the steps where it is false.
+        resets: `(T, B)` booleans. Where true, the row starts that step from its part of `init`, in
+            either direction. A skipped step resets nothing, and shared leaves are never reset.
         memory_budget: `None`, `"sqrt"` for one level of blocks, or the most bytes of temporary
             memory that the loop's gradient may take, compiled on its own.
 
@@ -68,9 +76,10 @@ def scan(
         The last carry and the stacked outputs.
 
     Raises:
-        ValueError: If a leaf has no row for each length, lengths on the host are out of range, or
-            the budget cannot be met, in which case the message gives the least that can.
-        TypeError: If `lengths` or `memory_budget` has the wrong type.
+        ValueError: If a shape doesn't fit the rows, both `lengths` and `mask` are given, lengths on
+            the host are out of range, or the budget cannot be met, in which case the message
+            gives the least that can.
+        TypeError: If `lengths`, `mask`, `resets` or `memory_budget` has the wrong type.
 
     Example:
         >>> xs = jnp.array([[1.0, 10.0], [2.0, 20.0], [3.0, jnp.nan]])
@@ -82,7 +91,7 @@ def scan(
     plain = functools.partial(
         lax.scan, f, length=length, reverse=reverse, unroll=1 if unroll is None else unroll
     )
-    if lengths is None and budget is None:
+    if lengths is None and mask is None and resets is None and budget is None:
         return plain(init, xs)
 
     # Tracing the plain loop raises its errors, and gives the dtypes that Python scalars settle on.
@@ -90,16 +99,16 @@ def scan(
     init = jax.tree.map(_as_dtype_of, init, last)
     xs = jax.tree.map(jnp.asarray, xs)
     steps = int(length) if length is not None else len(jax.tree.leaves(xs)[0])
-    if lengths is not None:
-        lengths = row_lengths(lengths, init, xs, ys, steps)
+    valid, resets = check_rows(lengths, mask, resets, (init, xs, ys), steps)
     if steps == 0:
         return plain(init, xs)
 
     options = _Options(steps, bool(reverse), unroll, budget, is_pure=not traced.effects)
-    inputs = jax.tree.leaves((init, xs, lengths, traced.consts))
+    arguments = init, xs, valid, resets
+    inputs = jax.tree.leaves((arguments, traced.consts))
     if any(isinstance(leaf, jax.core.Tracer) for leaf in inputs) or traced.effects:
-        return _scan(f, options, init, xs, lengths)
-    return _compiled_scan(f)(options, init, xs, lengths)
+        return _scan(f, options, *arguments)
+    return _compiled_scan(f)(options, *arguments)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,78 +127,91 @@ def _compiled_scan(f: Callable[..., Any]) -> Callable[..., Any]:
     return _compiled[f]
 
 
-def _scan(f: Callable[..., Any], options: _Options, init: Any, xs: Any, lengths: Any) -> Any:
+def _scan(
+    f: Callable[..., Any], options: _Options, init: Any, xs: Any, valid: Any, resets: Any
+) -> Any:
+    arguments = init, xs, valid, resets
     if options.budget is None:
-        return _run(f, options, (_skippable_block(options.steps),), init, xs, lengths)
-    costs = _costs(f, options, init, xs, lengths)
-    min_depth = int(lengths is not None)  # only blocks can be skipped
+        plan = () if valid is None else (_skippable_block(options.steps),)
+        return _run(f, options, plan, *arguments)
+    loop, items = _Loop.of(f, options, *arguments)
+    is_moved = _must_align(options, init, valid)
+    costs = scan_costs(loop.step, init, items, options.steps, is_moved=is_moved)
+    min_depth = int(valid is not None)  # only blocks can be skipped
     if options.budget == "sqrt":
-        return _run(f, options, sqrt_plan(costs, min_depth), init, xs, lengths)
+        return _run(f, options, sqrt_plan(costs, min_depth), *arguments)
 
     def run(step: Callable[..., Any], choice: Choice, *arguments: Any) -> Any:
         chosen = dataclasses.replace(options, budget="sqrt") if choice.as_sqrt else options
         return _run(step, chosen, choice.plan, *arguments)
 
-    return scan_within(options.budget, costs, min_depth, run, f, (init, xs, lengths))
-
-
-def _costs(f: Callable[..., Any], options: _Options, init: Any, xs: Any, lengths: Any) -> Costs:
-    if lengths is None:
-        return scan_costs(f, init, xs, options.steps, is_flipped=False)
-    step = Rows.of(lengths, init, xs).freeze(f)
-    items = jnp.arange(options.steps, dtype=jnp.int32), xs
-    return scan_costs(step, init, items, options.steps, is_flipped=_must_flip(options, init))
+    return scan_within(options.budget, costs, min_depth, run, f, arguments)
 
 
 def _run(
-    f: Callable[..., Any], options: _Options, plan: Plan, init: Any, xs: Any, lengths: Any
+    f: Callable[..., Any],
+    options: _Options,
+    plan: Plan,
+    init: Any,
+    xs: Any,
+    valid: Any,
+    resets: Any,
 ) -> Any:
-    if lengths is None:
-        return _Loop(f, options).run(plan, init, xs, options.steps)
-    if _must_flip(options, init):
-        return _run_flipped(f, options, plan, init, xs, lengths)
-    rows = Rows.of(lengths, init, xs)
-    items = jnp.arange(options.steps, dtype=jnp.int32), xs
-    return _Loop(rows.freeze(f), options, rows).run(plan, init, items, options.steps)
+    if not _must_align(options, init, valid):
+        loop, items = _Loop.of(f, options, init, xs, valid, resets)
+        return loop.run(plan, init, items, options.steps)
+
+    _check_no_shared_input(xs, valid)
+    if is_mask(valid):
+        order, places = valid_first(valid, 0)
+        there = functools.partial(permute_rows, source=order, inverse=places, axis=0)
+        back = functools.partial(permute_rows, source=places, inverse=order, axis=0)
+    else:
+        there = back = functools.partial(sequence_reverse, lengths=valid)
+        options = dataclasses.replace(options, reverse=False)
+    xs, resets = jax.tree.map(there, (xs, resets))
+    carry, ys = _run(f, options, plan, init, xs, count_steps(valid, 0), resets)
+    return carry, jax.tree.map(back, ys)
 
 
-def _must_flip(options: _Options, init: Any) -> bool:
-    return options.reverse and any(is_shared(c.shape, c.dtype) for c in jax.tree.leaves(init))
+def _must_align(options: _Options, init: Any, valid: Any) -> bool:
+    """Say whether rows must be moved into step, so that each sees a shared carry from new."""
+    is_staggered = valid is not None and (options.reverse or is_mask(valid))
+    return is_staggered and any(is_shared(c.shape, c.dtype) for c in jax.tree.leaves(init))
 
 
-def _run_flipped(
-    f: Callable[..., Any], options: _Options, plan: Plan, init: Any, xs: Any, lengths: Any
-) -> Any:
-    """Scan in reverse with all rows starting together, so each sees a shared carry from new."""
+def _check_no_shared_input(xs: Any, valid: jax.Array) -> None:
+    cause = "With mask, rows skip" if is_mask(valid) else "In reverse, rows start at"
     for path, x in jax.tree.leaves_with_path(xs):
         if is_shared(x.shape[1:], x.dtype):
             raise ValueError(
-                f"In reverse, rows start at different steps, so they cannot share both a carry "
-                f"and xs{jax.tree_util.keystr(path)}. Give one of the two a batch axis."
+                f"{cause} different steps, so they cannot share both a carry and "
+                f"xs{jax.tree_util.keystr(path)}. Give one of the two a batch axis."
             )
-
-    def flip(tree: Any) -> Any:
-        return jax.tree.map(lambda x: sequence_reverse(x, lengths), tree)
-
-    forward = dataclasses.replace(options, reverse=False)
-    carry, ys = _run(f, forward, plan, init, flip(xs), lengths)
-    return carry, flip(ys)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Loop:
-    """A loop cut into nested blocks. With `rows`, its `xs` are pairs of times and inputs."""
+    """A loop cut into nested blocks. Its `xs` are an `Item` of stacked steps."""
 
     step: Callable[..., Any]
     options: _Options
-    rows: Rows | None = None
+    rows: Rows | None
+
+    @classmethod
+    def of(
+        cls, f: Callable[..., Any], options: _Options, init: Any, xs: Any, valid: Any, resets: Any
+    ) -> tuple["_Loop", Item]:
+        rows = None if valid is None else Rows.of(valid, init, xs, options.steps, options.reverse)
+        items = Item(None if rows is None else rows.marks, resets, xs)
+        return cls(step_over_items(f, init, rows), options, rows), items
 
     def run(self, plan: Plan, carry: Any, xs: Any, steps: int) -> tuple[Any, Any]:
         if not plan:
             return self._innermost(carry, xs, steps)
 
         def block(carry: Any, xs: Any, _: Any, size: int) -> tuple[Any, Any]:
-            return self._unless_ended(lambda c, x: self.run(plan[1:], c, x, size), carry, xs)
+            return self._unless_empty(lambda c, x: self.run(plan[1:], c, x, size), carry, xs)
 
         # Lengths alone use checkpoints too: stacking residuals through a `cond` costs more than
         # recomputing them, and fills them with zeros for each skipped block. Effects must run once.
@@ -209,17 +231,15 @@ class _Loop:
         )
         if self.rows is None:
             return loop(self.step, carry, xs)
-        times, inputs = xs
-        carry, ys = loop(self.step, carry, (times, self.rows.clean(times, inputs)))
-        return carry, self.rows.blank(times, ys)
+        carry, ys = loop(self.step, carry, self.rows.clean(xs))
+        return carry, self.rows.blank(xs, ys)
 
-    def _unless_ended(self, run: Callable[..., Any], carry: Any, xs: Any) -> tuple[Any, Any]:
+    def _unless_empty(self, run: Callable[..., Any], carry: Any, xs: Any) -> tuple[Any, Any]:
         if self.rows is None:
             return run(carry, xs)
         _, ys = jax.eval_shape(run, carry, xs)
-        times, _ = xs
         return lax.cond(
-            times[0] < self.rows.longest,
+            self.rows.has_work(xs),
             run,
             lambda carry, _: (carry, jax.tree.map(jnp.zeros_like, ys)),
             carry,
@@ -229,6 +249,8 @@ class _Loop:
     def _unroll(self, steps: int) -> int | bool:
         if self.options.unroll is not None:
             return self.options.unroll
+        if self.rows is None and self.options.budget is None:  # resets alone need no blocks
+            return 1
         # Short blocks without lengths are mostly stacks of layers, whose steps are large.
         is_recurrent = self.rows is not None or steps >= _LONG_BLOCK
         if not locate().launches_loops or isinstance(self.options.budget, int):

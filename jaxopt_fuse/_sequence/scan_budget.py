@@ -48,15 +48,15 @@ def scan_within(
     min_depth: int,
     run: Callable[..., Any],
     f: Callable[..., Any],
-    arguments: tuple[Any, Any, Any],
+    arguments: tuple[Any, ...],
 ) -> Any:
-    """Return `run(f, choice, init, xs, lengths)` for a choice that meets `budget`, or raise."""
+    """Return `run(f, choice, init, xs, *by_row)` for a choice that meets `budget`, or raise."""
     planner = _Planner(budget, costs, min_depth)
-    init, xs, lengths = arguments
+    init, xs, *by_row = arguments
     x = jax.eval_shape(lambda: jax.tree.map(lambda leaf: leaf[0], xs))
     traced, shapes = jax.make_jaxpr(f, return_shape=True)(init, x)
-    # Lengths that vary over a `shard_map` change the types that `f` is called with.
-    has_one_type = lengths is None or not jax.sharding.get_abstract_mesh().manual_axes
+    # Rows that differ over a `shard_map` change the types that `f` is called with.
+    has_one_type = not jax.tree.leaves(by_row) or not jax.sharding.get_abstract_mesh().manual_axes
     if not has_one_type or not all(_is_array(jax.typeof(const)) for const in traced.consts):
         return run(f, planner.by_estimate(), *arguments)
 

@@ -13,11 +13,11 @@ from jaxopt_fuse._passes.budget.plan import Costs, Plan, choose_plan
 
 
 def scan_costs(
-    step: Callable[..., Any], init: Any, xs: Any, length: int, *, is_flipped: bool
+    step: Callable[..., Any], init: Any, xs: Any, length: int, *, is_moved: bool
 ) -> Costs:
     """Return the costs of the loop, supposing that every float it reads gets a gradient.
 
-    `is_flipped` says that its inputs and outputs are reversed copies of the caller's.
+    `is_moved` says that its inputs and outputs are reordered copies of the caller's.
     """
     x = jax.eval_shape(lambda: jax.tree.map(lambda leaf: leaf[0], xs))
     traced = jax.make_jaxpr(step)(init, x)
@@ -37,7 +37,7 @@ def scan_costs(
         carry=count_bytes(carry),
         gradients=count_bytes(filter(_is_inexact, [*consts, *carry])),
         slices=slices,
-        stacked=2 * outputs + (slices if is_flipped else 0),
+        stacked=2 * outputs + (slices if is_moved else 0),
         working=working,
     )
     # The gradient of `xs` is put together from those of the full blocks and the short one.
