@@ -11,14 +11,19 @@ def normal(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng(seed).normal(size=shape).astype(dtype)
 
 
-def poison(x, lengths, axis=1):
-    """Return a copy of `x` whose padding holds NaN and infinities."""
-    x = x.copy()
-    rows = np.moveaxis(x, axis, 1)
-    for row, length in enumerate(lengths):
-        rows[row, length::2] = np.nan
-        rows[row, length + 1 :: 2] = np.inf if row % 2 else -np.inf
+def poison(x, valid):
+    """Return a copy of `x` with NaN and infinities outside `valid`: `(B,)` lengths, or a mask."""
+    x, valid = x.copy(), np.asarray(valid)
+    if valid.dtype != bool:
+        valid = np.arange(x.shape[1]) < valid[:, None]
+    junk = np.resize([np.nan, np.inf, np.nan, -np.inf], np.count_nonzero(~valid))
+    x[~valid] = junk.reshape(-1, *[1] * (x.ndim - 2))
     return x
+
+
+def flags(*rows):
+    """Read a `(B, T)` mask from one string of zeros and ones for each row."""
+    return np.array([[step == "1" for step in row] for row in rows])
 
 
 def assert_close(actual, expected, tolerance=2e-5):
