@@ -78,7 +78,7 @@ def expected():
 @pytest.mark.parametrize(
     ("options", "budget"),
     [
-        ({"mask": MASK, "reverse": True}, 10**8),
+        ({"mask": MASK, "reverse": True}, 10**9),
         ({"resets": RESETS, "reverse": True}, None),
         ({"resets": RESETS, "lengths": LENGTHS}, "sqrt"),
         ({"mask": MASK, "resets": RESETS, "counts": True, "reverse": True}, "sqrt"),
@@ -164,6 +164,7 @@ def test_blocks_that_no_row_takes_are_skipped():
     assert 21 <= len(calls) <= 64
 
 
+@pytest.mark.usefixtures("on_cpu")
 @pytest.mark.usefixtures("on_cpu")
 def test_budgets_bound_the_memory_of_resets_alone():
     def nbytes(budget):
