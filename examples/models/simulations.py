@@ -7,27 +7,29 @@ from jax import Array, lax
 Policy = tuple[Array, Array, Array]
 
 
-def cart_pole(policy: Policy, key: Array, steps: int) -> tuple[Array, Array]:
-    """The actions of one player and the ends of its episodes, each of which starts a new one.
+def cart_pole(
+    policy: Policy, key: Array, steps: int, players: tuple[int, ...] = ()
+) -> tuple[Array, Array]:
+    """The actions of one player or of an array of `players`, and where their episodes start anew.
 
     The physics are those of Barto, Sutton and Anderson (1983), in steps of 0.02 s.
     """
     weights, bias, head = policy
 
     def start(key: Array) -> Array:
-        return jax.random.uniform(key, (4,), minval=-0.05, maxval=0.05)
+        return jax.random.uniform(key, (*players, 4), minval=-0.05, maxval=0.05)
 
     def step(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
         state, key = carry
         key, to_act, to_start = jax.random.split(key, 3)
         action = jax.random.categorical(to_act, jnp.tanh(state @ weights + bias) @ head)
-        _, speed, angle, spin = state
+        _, speed, angle, spin = jnp.unstack(state, axis=-1)
         sine, cosine = jnp.sin(angle), jnp.cos(angle)
         push = (jnp.where(action == 1, 10.0, -10.0) + 0.05 * spin**2 * sine) / 1.1
         turn = (9.8 * sine - cosine * push) / (2 / 3 - 0.05 * cosine**2 / 1.1)
-        state += 0.02 * jnp.stack([speed, push - 0.05 * turn * cosine / 1.1, spin, turn])
-        has_ended = (jnp.abs(state[0]) > 2.4) | (jnp.abs(state[2]) > 0.21)
-        return (jnp.where(has_ended, start(to_start), state), key), (action, has_ended)
+        state += 0.02 * jnp.stack([speed, push - 0.05 * turn * cosine / 1.1, spin, turn], -1)
+        has_ended = (jnp.abs(state[..., 0]) > 2.4) | (jnp.abs(state[..., 2]) > 0.21)
+        return (jnp.where(has_ended[..., None], start(to_start), state), key), (action, has_ended)
 
     first, key = jax.random.split(key)
     actions, ends = lax.scan(step, (start(first), key), length=steps)[1]
@@ -35,22 +37,24 @@ def cart_pole(policy: Policy, key: Array, steps: int) -> tuple[Array, Array]:
 
 
 def van_der_pol(damping: Array, duration: float) -> Array:
-    """An oscillator's last state, by Heun's method with steps that adapt to its error."""
+    """The last state of an oscillator for each `damping`, by Heun's method with adaptive steps."""
     State = tuple[Array, Array, Array]
 
     def slope(y: Array) -> Array:
-        return jnp.stack([y[1], damping * (1 - y[0] ** 2) * y[1] - y[0]])
+        position, speed = jnp.unstack(y, axis=-1)
+        return jnp.stack([speed, damping * (1 - position**2) * speed - position], -1)
 
     def attempt(state: State) -> State:
         time, dt, y = state
-        dt = jnp.minimum(dt, duration - time)
+        dt = jnp.minimum(dt, duration - time)  # 0 for an oscillator that has arrived
         first = slope(y)
-        second = slope(y + dt * first)
-        error = jnp.linalg.norm(dt * (second - first) / 2) / 1e-3
+        second = slope(y + dt[..., None] * first)
+        error = dt * jnp.linalg.norm((second - first) / 2, axis=-1) / 1e-3
         is_good = error <= 1
-        y = jnp.where(is_good, y + dt * (first + second) / 2, y)
-        factor = jnp.clip(0.9 * lax.rsqrt(error), 0.2, 2.0)
+        y = jnp.where(is_good[..., None], y + dt[..., None] * (first + second) / 2, y)
+        factor = jnp.clip(0.9 * lax.rsqrt(jnp.abs(error)), 0.2, 2.0)
         return jnp.where(is_good, time + dt, time), dt * factor, y
 
-    start = jnp.float32(0), jnp.float32(0.01), jnp.array([2.0, 0.0], jnp.float32)
-    return lax.while_loop(lambda state: state[0] < duration, attempt, start)[2]
+    zeros = jnp.zeros_like(damping)
+    start = zeros, zeros + 0.01, jnp.stack([zeros + 2, zeros], -1)
+    return lax.while_loop(lambda state: jnp.any(state[0] < duration), attempt, start)[2]

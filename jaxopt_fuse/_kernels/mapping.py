@@ -1,8 +1,9 @@
 """Chooses how many threads take a row, by writing the kernel for each and estimating its time."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxopt_fuse._ir import Node, Value, nbytes
@@ -15,7 +16,7 @@ from jaxopt_fuse._kernels.teams import choice
 from jaxopt_fuse._kernels.teams.products import Products, find_products
 from jaxopt_fuse._kernels.teams.team import Team
 from jaxopt_fuse._scan.blocks import block_size
-from jaxopt_fuse._scan.refusal import Refusal
+from jaxopt_fuse._scan.refusal import Refusal, all_that_succeed
 from jaxopt_fuse._target import (
     LARGEST_BLOCK,
     REGISTERS,
@@ -37,11 +38,16 @@ class Mapped(NamedTuple):
     step_seconds: float
     description: str
     load_seconds: float  # to bring the weights to the chip
+    layouts: dict[int, Sequence[int]]  # as a `Step` has them
 
 
 def map_step(step: Step, target: Target) -> Mapped:
     """The fastest kernel for `step`. Raises a `Refusal` that names what rules all of them out."""
-    rows = find_rows(step)
+    ways = (functools.partial(_map_rows, step, rows, target) for rows in find_rows(step))
+    return min(all_that_succeed(ways), key=lambda mapped: mapped.step_seconds)
+
+
+def _map_rows(step: Step, rows: Rows, target: Target) -> Mapped:
     if rows.count >= 2**31:
         raise Refusal("large-row", "a kernel takes fewer than 2**31 rows")
     products = find_products(step, rows)
@@ -59,8 +65,21 @@ def map_step(step: Step, target: Target) -> Mapped:
         reason = f"a row of {_widest(step, rows):,} elements has too much in one step for a block"
         raise Refusal("large-row", reason)
     seconds, mapping = min(options, key=lambda option: option[0])
-    loading = choice.load_cycles(mapping.team) / target.clock if mapping.team else 0
-    return Mapped(write_kernel(step, rows, mapping), seconds, _describe(rows, mapping), loading)
+    loading, layouts = 0.0, dict(step.layouts)
+    if mapping.team:
+        loading = choice.load_cycles(mapping.team) / target.clock
+        layouts.update(_rows_first(step, rows))
+    kernel = write_kernel(dataclasses.replace(step, layouts=layouts), rows, mapping)
+    return Mapped(kernel, seconds, _describe(rows, mapping), loading, layouts)
+
+
+def _rows_first(step: Step, rows: Rows) -> Iterator[tuple[int, Sequence[int]]]:
+    """Stacks in which a row's elements lie far apart, as `vmap` may leave them, are transposed."""
+    first_x, first_y = step.num_consts + step.num_carry, len(step.body.inputs) + step.num_carry
+    for position, value in (*enumerate(step.xs, first_x), *enumerate(step.ys, first_y)):
+        if rows.local_size(value) > 1 and value.ndim - 1 in rows.axes.get(value, ()):
+            axes = [*sorted(rows.axes[value]), *rows.local_axes(value)]
+            yield position, [0, *(1 + axis for axis in axes)]
 
 
 def _by_rows(step: Step, rows: Rows, target: Target) -> Iterator[tuple[float, Mapping]]:

@@ -42,8 +42,11 @@ class Rows:
         return math.prod(value.shape[axis] for axis in self.local_axes(value))
 
 
-def find_rows(step: Step) -> Rows:
-    """The unmixed axes of the largest carry. Raises a `Refusal` for what has no rule."""
+def find_rows(step: Step) -> list[Rows]:
+    """The unmixed axes of the largest carry, and of the largest result if those are others.
+
+    Raises a `Refusal` for what has no rule.
+    """
     values = [*step.body.inputs, *(value for node in step.body.nodes for value in node.outputs)]
     for value in values:
         scalars.type_of(value.dtype)
@@ -62,21 +65,14 @@ def find_rows(step: Step) -> Rows:
         for root in {root for root in roots if roots.count(root) > 1}:
             classes.join(root, None)
 
-    widest = step.test or max([*step.carry_in, *step.ys], key=lambda value: value.size)
-    widest = widest if widest.size > 1 else max(step.body.outputs, key=lambda value: value.size)
-    found = {classes.root((widest, axis)): n for axis, n in enumerate(widest.shape) if n > 1}
-    found.pop(None, None)
-    numbers = {root: number for number, root in enumerate(found)}
-    axes = {
-        value: {
-            i: numbers[x] for i in range(value.ndim) if (x := classes.root((value, i))) in found
-        }
-        for value in values
-    }
-    rows = Rows(list(found.values()), axes)
-    if step.test is not None and rows.local_size(step.test) > 1:
+    groups = [[step.test]] if step.test else [step.carry_in, [*step.carry_in, *step.ys]]
+    widest = [max(group, key=lambda value: value.size) for group in groups if group]
+    widest = [x for x in widest if x.size > 1] or [max(step.body.outputs, key=lambda x: x.size)]
+    choices = {frozenset(sizes): sizes for sizes in map(classes.unmixed, widest)}
+    found = [classes.as_rows(sizes, values) for sizes in choices.values()]
+    if step.test is not None and found[0].local_size(step.test) > 1:
         raise Refusal("rows-depend", "its rows stop at different steps, and read one another")
-    return rows
+    return found
 
 
 class _Classes:
@@ -100,6 +96,22 @@ class _Classes:
             first, second = second, first
         if first != second:
             self._parents[first] = second
+
+    def unmixed(self, value: Value) -> dict[_Axis, int]:
+        """The classes of the axes of `value` that can be rows, with their sizes."""
+        sizes = {self.root((value, axis)): n for axis, n in enumerate(value.shape) if n > 1}
+        sizes.pop(None, None)
+        return sizes
+
+    def as_rows(self, sizes: Mapping[_Axis, int], values: Sequence[Value]) -> Rows:
+        numbers = {root: number for number, root in enumerate(sizes)}
+        axes = {
+            value: {
+                i: numbers[x] for i in range(value.ndim) if (x := self.root((value, i))) in sizes
+            }
+            for value in values
+        }
+        return Rows(list(sizes.values()), axes)
 
     def follow(self, node: Node, result: Value) -> None:
         at = [Index.of(f"i{axis}", size) for axis, size in enumerate(result.shape)]

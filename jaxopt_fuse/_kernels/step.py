@@ -83,8 +83,8 @@ class Step:
 def _derived_weights(
     step: ir.Graph, consts: Sequence[ir.Value], others: Sequence[ir.Value]
 ) -> list[ir.Value]:
-    """Operands of products that follow from `consts` alone, and are no larger than one of them."""
-    varying, largest = ir.descendants(step, others), max((x.size for x in consts), default=0)
+    """Operands of products that follow from `consts` alone, and are no larger than they are."""
+    varying, largest = ir.descendants(step, others), sum(x.size for x in consts)
     dots = (node for node in step.nodes if node.op == "dot_general" and node.outputs[0] in varying)
     fixed = (x for node in dots for x in node.inputs if x not in varying)
     sources = ir.frontier(fixed, lambda x: x.node is None or not rules.is_view(x.node))

@@ -72,14 +72,17 @@ def test_two_directions_with_lengths():
 
 
 def test_the_gates_of_a_single_row_share_one_product():
-    assert check(*linen(nn.RNN(nn.GRUCell(WIDTH)), XS[0])) == [1, 1]
+    assert check(*linen(nn.RNN(nn.GRUCell(WIDTH)), normal(17, WIDTH))) == [1, 1]
 
 
 def test_an_equinox_cell_under_vmap():
     eqx = pytest.importorskip("equinox")
     cell = filled(jax.eval_shape(lambda: eqx.nn.GRUCell(WIDTH, WIDTH, key=jax.random.key(0))))
     row = lambda cell, xs: lax.scan(lambda h, x: (cell(x, h),) * 2, jnp.zeros(WIDTH), xs)
-    assert check(with_gradients(jax.vmap(row, (None, 0))), cell, XS) == [1, 1]
+    fun = with_gradients(jax.vmap(row, (None, 0)))
+    assert check(fun, cell, XS) == [1, 1]
+    launches = (node for node in on_the_chip(fun, cell, XS).graph.nodes if node.op == "loop_kernel")
+    assert all(x.shape[-1] != len(XS) for node in launches for x in (*node.inputs, *node.outputs))
 
 
 def test_peepholes_a_projection_dropout_and_resets():

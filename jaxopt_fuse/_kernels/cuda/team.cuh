@@ -23,7 +23,11 @@ struct Channel {
   u32 round = 0;
 };
 
-// Waits for `is_done()`. After 20 seconds, the launch ends in an error.
+#ifndef PATIENCE
+#define PATIENCE 20000000000ull  // nanoseconds
+#endif
+
+// Waits for `is_done()`. If that takes too long, the launch ends in an error.
 template <class Test> FUNCTION void wait_until(Test is_done) {
   u64 start = 0;
   for (u32 tries = 1; !is_done(); ++tries) {
@@ -31,7 +35,7 @@ template <class Test> FUNCTION void wait_until(Test is_done) {
     if (tries % 1024) continue;
     const u64 now = nanoseconds();
     if (!start) start = now;
-    if (now - start > 20000000000ull) __trap();
+    if (now - start > PATIENCE) __trap();
   }
 }
 

@@ -39,6 +39,13 @@ def kernel_seconds(length: int, mapped: Mapped, target: Target) -> float:
     return margin * (length * mapped.step_seconds + mapped.load_seconds + target.kernel_seconds)
 
 
+def blocks_seconds(plan: Plan, block: int, target: Target) -> float:
+    """What it adds to run `plan` in blocks: each cuts its xs out, and puts its ys in place."""
+    kernels = len(plan.loop.xs) + len(plan.loop.ys) + len(plan.sums.terms) + _KERNELS_PER_LOOP
+    count = plan.loop.length // block - 1
+    return count * (_iteration_seconds(target) + kernels * target.kernel_seconds)
+
+
 def while_step_seconds(step: ir.Graph, target: Target) -> float:
     """One step of a `while_loop`, after which the host waits to learn whether to go on."""
     moved = 2 * ir.nbytes(step.outputs) / target.bandwidth

@@ -67,7 +67,9 @@ def _plan(loop: Loop, site: Site) -> Candidate:
         small = [value for value in plan.hoisted if value.size <= loop.width]
         plan, may_copy = dataclasses.replace(plan, hoisted=small), False
     if may_copy and may_hold_weights(loop, site):
-        return Candidate(loop, plan, make_plan(_for_kernels(gathered, site.target)))
+        return Candidate(
+            loop, plan, make_plan(_for_kernels(gathered, site.target), rows_apart=True)
+        )
     return Candidate(loop, plan, plan)
 
 

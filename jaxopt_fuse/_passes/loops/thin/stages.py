@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir import frontier
 from jaxopt_fuse._ir.mobility import Kind, kind
-from jaxopt_fuse._ir.primitives import VIEWS
+from jaxopt_fuse._ir.primitives import REDUCTIONS, VIEWS
 from jaxopt_fuse._passes.loops.analyse.cut import cheapest_cut, storage_price
 from jaxopt_fuse._passes.loops.analyse.sums import Sums, find_sums
 from jaxopt_fuse._scan.counters import stride_of
@@ -60,10 +60,12 @@ class Plan:
         return [*self.loop.step_xs, *(self.loop.carry_in[index] for index in self.counters)]
 
 
-def make_plan(loop: Loop) -> Plan:
+def make_plan(loop: Loop, *, rows_apart: bool = False) -> Plan:
+    """With `rows_apart`, a reduction that is on no cycle leaves too, as it may be over rows."""
     plan = Plan(loop, (), find_sums(loop), _find_counters(loop), _invariants(loop))
     settled = {*plan.sums.terms, *plan.counters}
-    planner = _Planner(loop, [index for index in range(len(loop.init)) if index not in settled])
+    carries = [index for index in range(len(loop.init)) if index not in settled]
+    planner = _Planner(loop, carries, _phases(loop, carries, rows_apart))
     planner.demand([*loop.step_ys, *plan.sums.contracted])
     planner.demand(plan.sums.summed, in_memory=False)
     last = max(planner.phases.values(), default=0)
@@ -85,10 +87,14 @@ def _find_counters(loop: Loop) -> dict[int, int]:
     return {index: stride for index, stride in enumerate(strides) if stride is not None}
 
 
-def _phases(loop: Loop, carries: Sequence[int]) -> dict[ir.Value, int]:
+def _phases(loop: Loop, carries: Sequence[int], rows_apart: bool) -> dict[ir.Value, int]:
     """The earliest phase of each varying value."""
     phases = dict.fromkeys(loop.varying, 0)
-    nodes = [(node, kind(node)) for node in loop.body.nodes if node.outputs[0] in phases]
+    nodes = [
+        (node, Kind.HEAVY if rows_apart and node.op in REDUCTIONS else kind(node))
+        for node in loop.body.nodes
+        if node.outputs[0] in phases
+    ]
     starts = dict.fromkeys(carries, 1)
     while True:
         phases.update({loop.carry_in[index]: phase for index, phase in starts.items()})
@@ -108,10 +114,10 @@ def _phases(loop: Loop, carries: Sequence[int]) -> dict[ir.Value, int]:
 class _Planner:
     """Works from the last phase to the first, collecting what each one must hand on."""
 
-    def __init__(self, loop: Loop, carries: Sequence[int]) -> None:
+    def __init__(self, loop: Loop, carries: Sequence[int], phases: dict[ir.Value, int]) -> None:
         self.loop = loop
         self.carries = carries
-        self.phases = _phases(loop, carries)
+        self.phases = phases
         self.demands: dict[int, list[ir.Value]] = {}
         self.in_memory: set[ir.Value] = set()  # needed as whole arrays, so not worth recomputing
 

@@ -32,11 +32,12 @@ class Call:
         target: Target,
         layouts: Iterable[tuple[int, Sequence[int]]] = (),
     ) -> None:
-        self._scan, self._function, self._layouts = scan, plain, dict(layouts)
+        self._scan, self._function = scan, plain
         step = Step.of(scan.body, scan.num_consts, scan.num_carry, scan.length, scan.reverse)
         self._prologue, self._added = step.prologue, step.num_consts - scan.num_consts
-        shifted = {self._added + n: order for n, order in self._layouts.items()}
+        shifted = {self._added + n: order for n, order in layouts}
         self.mapped = map_step(dataclasses.replace(step, layouts=shifted), target)
+        self._layouts = {n - self._added: order for n, order in self.mapped.layouts.items()}
 
     @classmethod
     def of(cls, loop: Loop, site: Site) -> "Call":

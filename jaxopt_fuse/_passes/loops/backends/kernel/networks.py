@@ -48,7 +48,7 @@ def network_offer(plan: Plan, loop: Loop, site: Site) -> Offer:
     parts += [f"it runs in blocks of {block} steps to bound memory"] * (block < loop.length)
     parts += [f"its recurrence is one kernel, with {x.description}" for x in kernels]
     return Offer(
-        each * loop.length / block,
+        each * loop.length / block + timing.blocks_seconds(plan, block, site.target),
         "one-kernel",
         "; ".join(dict.fromkeys(parts)),
         in_stages(loop, plan, block, run, site),

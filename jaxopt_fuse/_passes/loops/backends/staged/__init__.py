@@ -12,7 +12,7 @@ from jaxopt_fuse._passes.loops.backends.staged.lifetimes import with_short_lifet
 from jaxopt_fuse._passes.loops.backends.staged.notes import describe
 from jaxopt_fuse._passes.loops.backends.staged.portable import portable
 from jaxopt_fuse._passes.loops.backends.staged.schedule import schedule_loop
-from jaxopt_fuse._passes.loops.backends.timing import stage_seconds
+from jaxopt_fuse._passes.loops.backends.timing import blocks_seconds, stage_seconds
 from jaxopt_fuse._passes.loops.thin import Candidate
 from jaxopt_fuse._passes.loops.thin.stages import Plan
 from jaxopt_fuse._scan.derivatives import with_derivative_of
@@ -32,6 +32,7 @@ def offers(candidate: Candidate, site: Site) -> Iterator[Offer]:
         loop, plan, schedule.block, functools.partial(run_stage, loop.scan, schedule), site
     )
     seconds = loop.length * max(len(plan.stages), 1) * stage_seconds(plan, site.target)
+    seconds += blocks_seconds(plan, schedule.block, site.target)
     note = describe(loop, plan, schedule)
     yield Offer(seconds, "thinned", note, function, claims)
 
