@@ -37,24 +37,22 @@ def cart_pole(
 
 
 def van_der_pol(damping: Array, duration: float) -> Array:
-    """The last state of an oscillator for each `damping`, by Heun's method with adaptive steps."""
+    """An oscillator's last state, by Heun's method with steps that adapt to its error."""
     State = tuple[Array, Array, Array]
 
     def slope(y: Array) -> Array:
-        position, speed = jnp.unstack(y, axis=-1)
-        return jnp.stack([speed, damping * (1 - position**2) * speed - position], -1)
+        return jnp.stack([y[1], damping * (1 - y[0] ** 2) * y[1] - y[0]])
 
     def attempt(state: State) -> State:
         time, dt, y = state
-        dt = jnp.minimum(dt, duration - time)  # 0 for an oscillator that has arrived
+        dt = jnp.minimum(dt, duration - time)
         first = slope(y)
-        second = slope(y + dt[..., None] * first)
-        error = dt * jnp.linalg.norm((second - first) / 2, axis=-1) / 1e-3
+        second = slope(y + dt * first)
+        error = jnp.linalg.norm(dt * (second - first) / 2) / 1e-3
         is_good = error <= 1
-        y = jnp.where(is_good[..., None], y + dt[..., None] * (first + second) / 2, y)
-        factor = jnp.clip(0.9 * lax.rsqrt(jnp.abs(error)), 0.2, 2.0)
+        y = jnp.where(is_good, y + dt * (first + second) / 2, y)
+        factor = jnp.clip(0.9 * lax.rsqrt(error), 0.2, 2.0)
         return jnp.where(is_good, time + dt, time), dt * factor, y
 
-    zeros = jnp.zeros_like(damping)
-    start = zeros, zeros + 0.01, jnp.stack([zeros + 2, zeros], -1)
-    return lax.while_loop(lambda state: jnp.any(state[0] < duration), attempt, start)[2]
+    start = jnp.float32(0), jnp.float32(0.01), jnp.array([2.0, 0.0], jnp.float32)
+    return lax.while_loop(lambda state: state[0] < duration, attempt, start)[2]

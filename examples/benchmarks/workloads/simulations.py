@@ -1,4 +1,4 @@
-"""A policy's rollout and an adaptive solver's `while_loop`, each batched by `vmap` and by hand."""
+"""A rollout of a policy, batched by `vmap` and by hand, and an adaptive solver under `vmap`."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -17,12 +17,10 @@ HIDDEN = 32
 
 def cases(tiny: bool) -> Iterator[Case]:
     """2,048 players for 1,000 steps, and 4,096 oscillators for ten units of time."""
+    sizes = (3, 20) if tiny else (2048, 1000)
     for form in FORMS:
-        sizes = (3, 20) if tiny else (2048, 1000)
         yield Case(f"cart-pole/{form}", partial(rollouts, *sizes, form), 0.02)
-        yield Case(
-            f"van-der-pol/{form}", partial(oscillators, *((3, 0.5) if tiny else (4096, 10.0)), form)
-        )
+    yield Case("van-der-pol", partial(oscillators, *((3, 0.5) if tiny else (4096, 10.0))))
 
 
 def rollouts(players: int, steps: int, form: str = "vmap") -> list[Contender]:
@@ -35,10 +33,7 @@ def rollouts(players: int, steps: int, form: str = "vmap") -> list[Contender]:
     return lineups.stateless(play, (policy, keys), lambda result: jax.tree.map(np.mean, result))
 
 
-def oscillators(count: int, duration: float, form: str = "vmap") -> list[Contender]:
+def oscillators(count: int, duration: float) -> list[Contender]:
     """The stiffer an oscillator, the more steps it takes."""
-    dampings, solve = (
-        np.linspace(0.5, 4, count, dtype=np.float32),
-        partial(van_der_pol, duration=duration),
-    )
-    return lineups.stateless(jax.vmap(solve) if form == "vmap" else solve, (dampings,))
+    dampings = np.linspace(0.5, 4, count, dtype=np.float32)
+    return lineups.stateless(jax.vmap(partial(van_der_pol, duration=duration)), (dampings,))
