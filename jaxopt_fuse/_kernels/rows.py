@@ -39,7 +39,7 @@ class Rows:
 
     def local_size(self, value: Value) -> int:
         """The elements of `value` that one row has."""
-        return math.prod(value.shape[axis] for axis in self.local_axes(value))
+        return value.size // math.prod(self.shape[row] for row in self.axes.get(value, {}).values())
 
 
 def find_rows(step: Step) -> list[Rows]:

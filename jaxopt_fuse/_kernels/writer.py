@@ -234,7 +234,7 @@ class Writer:
 
     def _lanes_for_each(self, value: Value, element: Callable[[At], Element]) -> int:
         """Among how many threads to share out the terms of each element."""
-        if value.node is None or self.threads == 1:
+        if value.node is None or value.op in scalars.ELEMENTWISE or self.threads == 1:
             return 1
         wanted = set(self.wanted)
         fold, self.wanted = element(self._index(value, Index())), wanted

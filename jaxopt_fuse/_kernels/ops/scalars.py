@@ -1,5 +1,6 @@
 """Types, literals and elementwise operations in C. `prelude.cuh` has the functions they name."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -117,6 +118,7 @@ INSTRUCTIONS = {
 }
 
 
+@functools.cache
 def type_of(dtype: Any) -> Type:
     if (found := _TYPES.get(str(dtype))) is None:
         raise Refusal("unknown-dtype", f"a kernel has no type for {dtype}")

@@ -50,7 +50,8 @@ def options(
     """The best tilings for each team that has room for the weights and for the rest of the step."""
     uses = collections.Counter(product.weights for product in products.nodes.values())
     weight_bytes = sum(math.prod(x.shape) * itemsize(x.format) for x in uses)
-    slots = functools.cache(lambda threads: Writer(rows, threads, period(step, rows), ()).slots)
+    width = period(step, rows)
+    slots = functools.cache(lambda threads: functools.cache(Writer(rows, threads, width, ()).slots))
     live = functools.cache(lambda threads: _most_live(step, slots(threads)))
     rests: dict[int, Kernel] = {}  # by the threads of a row: the step of one, without its products
     for members in _teams(products, weight_bytes, target):

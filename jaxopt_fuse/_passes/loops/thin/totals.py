@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._passes.loops.analyse.sums import Sums, scales_of, wide
+from jaxopt_fuse._scan.blocks import scan_blocks
 from jaxopt_fuse._scan.loop import Loop
 
 
@@ -17,14 +18,27 @@ def widen(array: Any) -> Any:
     return array.astype(wide(array.dtype))
 
 
-def over_time(sums: Sums, stacked: Mapping[ir.Value, Any]) -> list[Any]:
-    """The totals of `sums.sources` over some steps. Those of several blocks can be added."""
+def over_time(sums: Sums, stacked: Mapping[ir.Value, Any], span: int | None = None) -> list[Any]:
+    """The totals of `sums.sources` over some steps. Those of several blocks can be added.
+
+    With a `span`, each matmul takes no more steps than that at a time.
+    """
 
     def total(value: ir.Value) -> Any:
         if (node := value.node) not in sums.nodes or node.op not in _CONTRACTIONS:
             return jnp.sum(widen(stacked[value]), axis=0)
         operands = [stacked[operand] for operand in node.inputs[-2:]]
-        return _CONTRACTIONS[node.op](node, wide(value.dtype), *operands)
+        contract = functools.partial(_CONTRACTIONS[node.op], node, wide(value.dtype))
+        if span is None or span >= len(operands[0]):
+            return contract(*operands)
+        return scan_blocks(
+            lambda total, parts, *_: (total + contract(*parts), None),
+            jnp.zeros_like(value.aval, wide(value.dtype)),
+            operands,
+            length=len(operands[0]),
+            span=span,
+            reverse=False,
+        )[0]
 
     return list(map(total, sums.sources))
 

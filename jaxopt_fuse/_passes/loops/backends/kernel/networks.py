@@ -9,7 +9,7 @@ from jaxopt_fuse._passes.loops.backends import timing
 from jaxopt_fuse._passes.loops.backends.kernel.call import Call, require_whole
 from jaxopt_fuse._passes.loops.backends.offer import Offer
 from jaxopt_fuse._passes.loops.backends.staged import in_stages
-from jaxopt_fuse._passes.loops.backends.staged.execute import Schedule, run_stage
+from jaxopt_fuse._passes.loops.backends.staged.execute import Schedule, Spans, run_stage
 from jaxopt_fuse._passes.loops.backends.staged.memory import peak_bytes, scratch_bytes
 from jaxopt_fuse._passes.loops.backends.staged.notes import what_moved
 from jaxopt_fuse._passes.loops.backends.staged.recurrence import Recurrence
@@ -24,13 +24,16 @@ from jaxopt_fuse._scan.blocks import block_size
 from jaxopt_fuse._scan.loop import Loop
 from jaxopt_fuse._scan.refusal import Refusal
 
+_MOST_HALVINGS = 4  # of the steps that one matmul sums over, to spare it a workspace
+
 
 def network_offer(plan: Plan, loop: Loop, site: Site) -> Offer:
     """Raises a `Refusal` unless every stage has a kernel."""
     require_whole([*loop.operands, *loop.results], site)
     if not plan.stages:
         raise Refusal("no-gain", "it has no recurrence left")
-    block = _largest_block(plan, site)
+    spans = _largest_spans(plan, site)
+    block = spans.block
     schedule = Schedule(block, unroll=min(block, 8), fenced=True, indexed=False)
 
     @functools.cache
@@ -51,12 +54,12 @@ def network_offer(plan: Plan, loop: Loop, site: Site) -> Offer:
         each * loop.length / block + timing.blocks_seconds(plan, block, site.target),
         "one-kernel",
         "; ".join(dict.fromkeys(parts)),
-        in_stages(loop, plan, block, run, site),
+        in_stages(loop, plan, spans, run, site),
         listing="\n".join(x.kernel.source for x in kernels),
     )
 
 
-def _largest_block(plan: Plan, site: Site) -> int:
+def _largest_spans(plan: Plan, site: Site) -> Spans:
     """Nothing that a kernel writes exists before it runs, so loops don't share what is spare."""
     loop, around = plan.loop, site.around
     room = around.spare_for(loop) - (0 if around.has_backward_loop else nbytes(plan.hoisted))
@@ -64,16 +67,14 @@ def _largest_block(plan: Plan, site: Site) -> int:
         room, (around.backward if loop.is_backward else around.forward).limit * loop.is_paired
     )
 
-    def added(block: int) -> int:
-        scratch = max(scratch_bytes(plan, block, site.target) - NEGLIGIBLE_SCRATCH, 0)
-        if block < loop.length:
-            return block * peak_bytes(plan, loop.step_xs, site.target) + scratch
-        at_the_sums = stacked_bytes(plan, site, at_the_sums=bool(plan.sums.terms))
-        return max(stacked_bytes(plan, site), at_the_sums + scratch)
-
-    block = loop.length
-    while added(block) > room:
-        if block < 2 * SMALLEST_BLOCK:
-            raise no_room()
-        block = block_size(loop.length, block // 2)
-    return block
+    per_step = peak_bytes(plan, loop.step_xs, site.target)
+    sizes = [loop.length]
+    while sizes[-1] >= 2 * SMALLEST_BLOCK:
+        sizes.append(block_size(loop.length, sizes[-1] // 2))
+    for number, block in enumerate(sizes):
+        stacked = stacked_bytes(plan, site) if block == loop.length else block * per_step
+        for summed in sizes[number:][: _MOST_HALVINGS + 1 if plan.sums.terms else 1]:
+            scratch = max(scratch_bytes(plan, summed, site.target) - NEGLIGIBLE_SCRATCH, 0)
+            if stacked + scratch <= room:
+                return Spans(block, summed)
+    raise no_room()

@@ -7,7 +7,7 @@ from typing import Any
 from jaxopt_fuse._passes.loops.analyse.casts import narrows_weights
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
 from jaxopt_fuse._passes.loops.backends.offer import Offer
-from jaxopt_fuse._passes.loops.backends.staged.execute import StageRunner, execute, run_stage
+from jaxopt_fuse._passes.loops.backends.staged.execute import Spans, StageRunner, execute, run_stage
 from jaxopt_fuse._passes.loops.backends.staged.lifetimes import with_short_lifetimes
 from jaxopt_fuse._passes.loops.backends.staged.notes import describe
 from jaxopt_fuse._passes.loops.backends.staged.portable import portable
@@ -29,7 +29,11 @@ def offers(candidate: Candidate, site: Site) -> Iterator[Offer]:
         return
     schedule, claims = schedule_loop(plan, site)
     function = in_stages(
-        loop, plan, schedule.block, functools.partial(run_stage, loop.scan, schedule), site
+        loop,
+        plan,
+        Spans(schedule.block, schedule.block),
+        functools.partial(run_stage, loop.scan, schedule),
+        site,
     )
     seconds = loop.length * max(len(plan.stages), 1) * stage_seconds(plan, site.target)
     seconds += blocks_seconds(plan, schedule.block, site.target)
@@ -38,10 +42,10 @@ def offers(candidate: Candidate, site: Site) -> Iterator[Offer]:
 
 
 def in_stages(
-    loop: Loop, plan: Plan, block: int, run: StageRunner, site: Site
+    loop: Loop, plan: Plan, spans: Spans, run: StageRunner, site: Site
 ) -> Callable[..., list[Any]]:
     """Maps the operands of `loop` to its results."""
-    function = portable(functools.partial(execute, plan, block, run), plan)
+    function = portable(functools.partial(execute, plan, spans, run), plan)
     if site.target.launches_loops and loop.is_on_one_device:
         function = functools.partial(with_short_lifetimes, function, loop)
     if not loop.is_differentiated and narrows_weights(loop):

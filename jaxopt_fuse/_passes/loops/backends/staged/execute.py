@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -43,12 +43,19 @@ class Schedule:
     unit_axes: int = 0
 
 
+class Spans(NamedTuple):
+    """How many steps are vectorised at a time, and how many of those one matmul sums over."""
+
+    block: int
+    summed: int
+
+
 # (a stage's step, a number of steps, *consts, *carry, *xs) -> [*carry, *ys]
 StageRunner = Callable[..., list[Any]]
 
 
-def execute(plan: Plan, span: int, run: StageRunner, *operands: Any) -> list[Any]:
-    """The results of `plan.loop` on `operands`, in blocks of `span` steps."""
+def execute(plan: Plan, spans: Spans, run: StageRunner, *operands: Any) -> list[Any]:
+    """The results of `plan.loop` on `operands`."""
     loop = plan.loop
     consts, carry, xs = loop.as_scan().split_inputs(operands)
     fixed = ir.emit(ir.subgraph(loop.body, loop.step_consts, plan.fixed), *consts)
@@ -57,11 +64,11 @@ def execute(plan: Plan, span: int, run: StageRunner, *operands: Any) -> list[Any
     def steps(carry: list[Any], xs: list[Any], _: Any, length: int) -> tuple[Any, Any]:
         block = _Block(plan, fixed, carry, xs, length)
         block.run_stages(run)
-        totals, ys = block.results()
+        totals, ys = block.results(spans.summed)
         return add_up(plan.sums, loop, block.carry, totals, block.fixed), ys
 
     carry, ys = scan_blocks(
-        steps, carry, xs, length=loop.length, span=span, reverse=loop.scan.reverse
+        steps, carry, xs, length=loop.length, span=spans.block, reverse=loop.scan.reverse
     )
     return [conform(a, value) for a, value in zip([*carry, *ys], loop.results, strict=True)]
 
@@ -143,11 +150,11 @@ class _Block:
                 self.stacked[old] = self._delay(self.stacked[new], self.carry[index])
             self.carry[index] = final
 
-    def results(self) -> tuple[list[Any], list[Any]]:
+    def results(self, span: int) -> tuple[list[Any], list[Any]]:
         """The totals over these steps and the ys, once every stage has been recorded."""
         self._stack(self.plan.wanted)
         ys = [self.stacked[value] for value in self.loop.step_ys]
-        return over_time(self.plan.sums, self.stacked), ys
+        return over_time(self.plan.sums, self.stacked, span), ys
 
     def _stack(self, values: Sequence[ir.Value]) -> None:
         missing = [value for value in dict.fromkeys(values) if value not in self.stacked]

@@ -37,12 +37,6 @@ def peak_bytes(plan: Plan, counted_xs: Collection[ir.Value], target: Target) -> 
     )
 
 
-def summed_bytes(plan: Plan, counted_xs: Collection[ir.Value]) -> int:
-    """The bytes per step that the sums after a loop read, of its xs only among `counted_xs`."""
-    read = frontier([*plan.sums.contracted, *plan.sums.summed], lambda value: value.op not in VIEWS)
-    return nbytes(set(read) - set(plan.loop.step_xs).difference(counted_xs))
-
-
 def early_bytes(plan: Plan, steps: int) -> int:
     """What `steps` steps at once add to the arrays that a loop starts from, known beforehand.
 

@@ -12,7 +12,6 @@ from jaxopt_fuse._passes.loops.backends.staged.memory import (
     early_bytes,
     peak_bytes,
     scratch_bytes,
-    summed_bytes,
 )
 from jaxopt_fuse._passes.loops.backends.unrolled import best_unroll
 from jaxopt_fuse._passes.loops.thin.stages import Plan
@@ -86,13 +85,12 @@ def _largest_block(plan: Plan, site: Site, unroll: int) -> tuple[int, Claims]:
     return block, claims
 
 
-def stacked_bytes(plan: Plan, site: Site, *, at_the_sums: bool = False) -> int:
-    """What running all steps at once adds to the loop's own xs and ys: at most, or at its sums."""
+def stacked_bytes(plan: Plan, site: Site) -> int:
+    """What running all steps at once adds to the loop's own xs and ys."""
     loop = plan.loop
     ports = zip(loop.step_xs, loop.xs, strict=True)
     xs = [inner for inner, outer in ports if _is_disposable(outer, loop, site.graph)]
-    held = summed_bytes(plan, xs) if at_the_sums else peak_bytes(plan, xs, site.target)
-    return loop.length * (held - nbytes([*xs, *loop.step_ys]))
+    return loop.length * (peak_bytes(plan, xs, site.target) - nbytes([*xs, *loop.step_ys]))
 
 
 def _shared_blocks(
