@@ -114,6 +114,7 @@ GPU = Target(
 )
 
 # What holds of every CUDA card.
+LARGEST_HEAD = 128  # for which cuDNN's attention has a backward pass on every card
 WARP = 32
 LARGEST_BLOCK = 1024
 REGISTERS = 2**16  # for a block

@@ -45,9 +45,14 @@ def regression(model: Any, tx: Any, shape: tuple[int, ...]) -> list[Contender]:
     return _contenders(model, squared_error, tx, data.normal(shape), data.normal(shape, seed=1))
 
 
-def language_modelling(model: Any, tx: Any, batch: int, length: int) -> list[Contender]:
-    """Predict the next of some random tokens."""
+def language_modelling(
+    model: Any, tx: Any, batch: int, length: int, shortest: int | None = None
+) -> list[Contender]:
+    """Predict the next of some random tokens. Rows may be as short as `shortest`, then zeros."""
     tokens = data.integers((batch, length + 1), model.vocabulary)
+    if shortest is not None:
+        lengths = shortest + data.integers((batch, 1), length + 1 - shortest)
+        tokens = np.where(np.arange(length + 1) < lengths, np.maximum(tokens, 1), 0)
     return _contenders(model, cross_entropy, tx, tokens[:, :-1], tokens[:, 1:])
 
 

@@ -1,5 +1,6 @@
-"""GPT-2 and the vision transformer, which share their block."""
+"""GPT-2 and the vision transformer, which share their block, and one with flax's attention."""
 
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -67,3 +68,26 @@ class ViT(nn.Module):
             x = Block(self.heads, is_causal=False, dtype=self.dtype)(x)
         pooled = nn.LayerNorm(dtype=self.dtype)(x).mean(axis=1)
         return nn.Dense(self.classes, dtype=self.dtype)(pooled)
+
+
+class MaskedTransformer(nn.Module):
+    """Tokens `(batch, time)` to logits. Unless it is causal, token 0 is padding, as for BERT."""
+
+    vocabulary: int
+    is_causal: bool
+    width: int = 768
+    layers: int = 12
+    heads: int = 12
+    dtype: Any = jnp.bfloat16
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        norm, dense = partial(nn.LayerNorm, dtype=self.dtype), partial(nn.Dense, dtype=self.dtype)
+        mask = nn.make_causal_mask(tokens) if self.is_causal else (tokens > 0)[:, None, None]
+        embed = nn.Embed(self.vocabulary, self.width, dtype=self.dtype)
+        length = tokens.shape[1]
+        x = embed(tokens) + nn.Embed(length, self.width, dtype=self.dtype)(jnp.arange(length))
+        for _ in range(self.layers):
+            x += nn.MultiHeadDotProductAttention(self.heads, self.dtype)(norm()(x), mask=mask)
+            x += dense(self.width)(nn.gelu(dense(4 * self.width)(norm()(x))))
+        return embed.attend(norm()(x))

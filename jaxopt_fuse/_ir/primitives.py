@@ -90,7 +90,7 @@ REPEATABLE = MOVABLE | frozenset(
     """
     all_gather axis_index cholesky cumlogsumexp custom_linear_solve custom_partitioning
     custom_vmap_call dot_product_attention_bwd_wrapper dot_product_attention_fp8_bwd_wrapper
-    dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd_wrapper fft lu
+    dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd_wrapper fft fused_attention lu
     optimization_barrier platform_index pmax pmin ppermute reduce_window_max reduce_window_min
     reduce_window_sum scaled_matmul_wrapper scatter_add triangular_solve
     """.split()  # noqa: SIM905

@@ -1,33 +1,24 @@
-"""Calls a kernel where a program is compiled for one NVIDIA GPU, and a plain function elsewhere.
-
-XLA's call for PTX has no derivative, batching or partitioning rule, and cannot be exported. So a
-primitive stands for both, and every transformation sees only the plain function.
-"""
+"""Calls a kernel where a program is compiled for one NVIDIA GPU, and a plain function elsewhere."""
 
 import dataclasses
 import functools
 import hashlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
 from jaxopt_fuse._host.warn import warn_caller
-from jaxopt_fuse._ir import is_tracing
+from jaxopt_fuse._ir.stand_in import Function, Opaque, StandIn
 from jaxopt_fuse._ir.versions import is_for_one_device
 from jaxopt_fuse._kernels.cuda.nvrtc import compile_to_ptx
 from jaxopt_fuse._kernels.kernel import NAME, Kernel
-from jaxopt_fuse._scan.derivatives import jvp_by
 from jaxopt_fuse._scan.refusal import Refusal
 from jaxopt_fuse._target import Target, local_card
-
-Function = Callable[..., Sequence[Any]]
 
 _TARGET = "__gpu$xla.gpu.ptx"
 _PROBE = Kernel(f'extern "C" __global__ void {NAME}(const int* x, int* y) {{ *y = *x + 1; }}', 1, 1)
@@ -41,14 +32,14 @@ def launch(kernel: Kernel, plain: Function, avals: Sequence[Any], *operands: Any
         _compiling(kernel, card)  # beside the rest of tracing, and beside other kernels
     bind = functools.partial(loop_kernel.bind, kernel=kernel)
     if not kernel.mailbox_bytes:
-        return bind(*operands, plain=_Plain(plain), avals=tuple(avals))
+        return bind(*operands, plain=Opaque(plain), avals=tuple(avals))
     mailbox = jnp.zeros(kernel.mailbox_bytes // 4, jnp.uint32)
     aliases = *kernel.aliases, (len(operands), len(avals))
     return bind(
         *operands,
         mailbox,
         kernel=dataclasses.replace(kernel, aliases=aliases),
-        plain=_Plain(lambda *arrays: [*plain(*arrays[:-1]), arrays[-1]]),
+        plain=Opaque(lambda *arrays: [*plain(*arrays[:-1]), arrays[-1]]),
         avals=(*avals, jax.typeof(mailbox)),
     )[:-1]
 
@@ -115,25 +106,7 @@ def _config(kernel: Kernel, card: Target) -> str:
     return f'{{name = "{name}", kernel_type = "ptx", kernel_data = "{data}", {fields}}}'
 
 
-class _Plain:
-    """Keeps a function's address out of a printed jaxpr."""
-
-    def __init__(self, function: Function) -> None:
-        self.function = function
-        self.traced_once = jax.jit(lambda *operands: list(function(*operands)))
-
-    def __call__(self, *operands: Any) -> list[Any]:
-        return list(self.function(*operands))
-
-    def __repr__(self) -> str:
-        return "<loop>"
-
-
-def _lower_plain(context: Any, *operands: Any, plain: _Plain, **_: Any) -> Any:
-    return mlir.lower_fun(plain, multiple_results=True)(context, *operands)
-
-
-def _lower_for_cuda(context: Any, *operands: Any, kernel: Kernel, **params: Any) -> Any:
+def _lower_for_cuda(context: Any, *operands: Any, kernel: Kernel, **_: Any) -> Any:
     card = local_card() if is_for_one_device(context) else None
     if card is not None and kernel.runs_on(card) and is_usable():
         try:
@@ -148,43 +121,7 @@ def _lower_for_cuda(context: Any, *operands: Any, kernel: Kernel, **params: Any)
                 operand_output_aliases=dict(kernel.aliases),
             )
             return lower(context, *operands)
-    return _lower_plain(context, *operands, **params)
+    return None
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, plain: _Plain, **_: Any) -> Any:
-    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    return jvp_by(plain, primals, moving)
-
-
-def _transpose(cotangents: Sequence[Any], *operands: Any, plain: _Plain, **_: Any) -> list[Any]:
-    linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
-
-    def of_linear(given: dict[int, Any]) -> list[Any]:
-        return plain(*(given.get(i, x) for i, x in enumerate(operands)))
-
-    (found,) = jax.linear_transpose(of_linear, linear)(list(map(ad.instantiate_zeros, cotangents)))
-    return [found.get(i) for i in range(len(operands))]
-
-
-def _batch(operands: Sequence[Any], axes: Sequence[Any], *, plain: _Plain, **_: Any) -> Any:
-    results = jax.vmap(plain, tuple(axes))(*operands)
-    return results, [0] * len(results)
-
-
-class _LoopKernel(Primitive):
-    def bind(self, *operands: Any, **params: Any) -> Any:
-        """The plain function goes into the jaxpr too. Only `checkify` makes any use of it."""
-        if is_tracing():
-            params["plain"].traced_once(*operands)
-        return super().bind(*operands, **params)
-
-
-loop_kernel = _LoopKernel("loop_kernel")
-loop_kernel.multiple_results = True
-loop_kernel.def_impl(lambda *operands, plain, **_: plain(*operands))
-loop_kernel.def_abstract_eval(lambda *operands, avals, **_: list(avals))
-mlir.register_lowering(loop_kernel, _lower_plain)
-mlir.register_lowering(loop_kernel, _lower_for_cuda, platform="cuda")
-ad.primitive_jvps[loop_kernel] = _jvp
-ad.primitive_transposes[loop_kernel] = _transpose
-batching.primitive_batchers[loop_kernel] = _batch
+loop_kernel = StandIn("loop_kernel", _lower_for_cuda)

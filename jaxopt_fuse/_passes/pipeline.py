@@ -11,13 +11,13 @@ from jaxopt_fuse._passes.record import Context, UserError
 
 Pass = Callable[[Graph, Context], Graph]
 
-DEFAULT_PASSES = ("masks", "loops", "kernels", "buckets")
+DEFAULT_PASSES = ("masks", "attention", "loops", "kernels", "buckets")
 
 
 # Masking loops go first, so that they are not taken for RNNs. Loops are cut into blocks before
 # the blocks are rewritten, and buckets come last, since a packed carry makes more of them.
 # Each is a subpackage with a `run`, imported on first use to keep `import jaxopt_fuse` quick.
-PASSES = ("masks", "budget", "loops", "buckets")
+PASSES = ("masks", "attention", "budget", "loops", "buckets")
 
 
 def check_passes(passes: Iterable[str]) -> tuple[str, ...]:

@@ -16,11 +16,11 @@ from jax import lax
 
 from jaxopt_fuse._ir.analysis import is_partitioned, may_be_partitioned
 from jaxopt_fuse._ir.bodies import bodies, body, rewrite_bodies
+from jaxopt_fuse._ir.derivatives import with_derivative_of
 from jaxopt_fuse._ir.editor import Editor
 from jaxopt_fuse._ir.emit import bind, emit
 from jaxopt_fuse._ir.graph import Graph, Node, Value
 from jaxopt_fuse._scan import small_matrices
-from jaxopt_fuse._scan.derivatives import with_derivative_of
 
 _Function = Callable[..., Any]
 

@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 
+from jaxopt_fuse._target import LARGEST_HEAD
+
 PLATFORM = "cuda"
 
 _MIN_COMPUTE_CAPABILITY = 8.0
-_MAX_HEAD_SIZE = 128  # larger heads have a backward kernel on only some GPUs
 
 
 def available() -> bool:
@@ -25,7 +26,7 @@ def applies(query: jax.Array, key: jax.Array, value: jax.Array, is_causal: bool)
         query.dtype in (jnp.float16, jnp.bfloat16)
         and query.size > 0
         and head_size % 8 == 0
-        and head_size <= _MAX_HEAD_SIZE
+        and head_size <= LARGEST_HEAD
         and min(steps, key_steps) > 1
         and (steps == key_steps or not is_causal)
         and _keeps_types(query, key, value)

@@ -69,7 +69,7 @@ def jit(
 
     Args:
       fun: The function. Leave it out to get a decorator.
-      passes: Any of "masks", "loops", "kernels" and "buckets". They always run in that order.
+      passes: Any of "masks", "attention", "loops", "kernels" and "buckets", run in that order.
       memory_budget: "sqrt", or the most bytes of temporary memory that the function may take. Its
         differentiated scans then keep checkpoints, and recompute the steps between them.
       debug: Run the function's own operations one at a time, donate nothing, and name the

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import mlir
 
+from jaxopt_fuse._ir.stand_in import lower_plain
 from jaxopt_fuse._kernels import launch
 from jaxopt_fuse._kernels.cuda import nvrtc
 from jaxopt_fuse._kernels.kernel import NAME
@@ -37,7 +38,7 @@ def kernels_on_the_host():
     try:
         yield
     finally:
-        mlir.register_lowering(launch.loop_kernel, launch._lower_plain, platform="cpu")
+        mlir.register_lowering(launch.loop_kernel, lower_plain, platform="cpu")
 
 
 def _is_key(array):

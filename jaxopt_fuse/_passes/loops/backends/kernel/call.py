@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 
 from jaxopt_fuse import _ir as ir
-from jaxopt_fuse._kernels.launch import Function, launch
+from jaxopt_fuse._ir.stand_in import Function
+from jaxopt_fuse._kernels.launch import launch
 from jaxopt_fuse._kernels.mapping import map_step
 from jaxopt_fuse._kernels.step import Step
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site

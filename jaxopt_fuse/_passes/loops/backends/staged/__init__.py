@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jaxopt_fuse._ir.derivatives import with_derivative_of
 from jaxopt_fuse._passes.loops.analyse.casts import narrows_weights
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
 from jaxopt_fuse._passes.loops.backends.offer import Offer
@@ -15,7 +16,6 @@ from jaxopt_fuse._passes.loops.backends.staged.schedule import schedule_loop
 from jaxopt_fuse._passes.loops.backends.timing import blocks_seconds, stage_seconds
 from jaxopt_fuse._passes.loops.thin import Candidate
 from jaxopt_fuse._passes.loops.thin.stages import Plan
-from jaxopt_fuse._scan.derivatives import with_derivative_of
 from jaxopt_fuse._scan.loop import Loop
 
 PASS = "loops"

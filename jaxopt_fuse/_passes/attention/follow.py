@@ -1,0 +1,243 @@
+"""Follows a product through a graph for as long as it may be the scores of a softmax.
+
+Up to the softmax, a value is the product with some `Change`s. From its `exp` on, a value is a
+polynomial in that `exp`, and in whatever else is mixed in. The axes of the product have their
+positions as names.
+"""
+
+import functools
+import heapq
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxopt_fuse._ir import Graph, Node, Value, is_float
+from jaxopt_fuse._ir.primitives import ADDITIONS
+from jaxopt_fuse._passes.attention.algebra import Polynomial, Symbol
+from jaxopt_fuse._passes.attention.axes import (
+    CAST,
+    Named,
+    Names,
+    moved_axes,
+    named,
+    number_in,
+    source_of,
+)
+
+_MOST_CHANGES = 12
+_MOST_TERMS = 16
+
+
+class Change(NamedTuple):
+    """`op` is "mul", "div" or "add" with `operand`; a `CAST` to `detail`; or "keep" or "drop".
+
+    The last two put the number `detail` where `operand` is false, or where it is true.
+    """
+
+    op: str
+    operand: Named | None = None
+    detail: Any = None
+
+
+class Scores(NamedTuple):
+    """`stage` is "changed", "largest" for their maximum over the keys, or "shifted" by that."""
+
+    changes: tuple[Change, ...] = ()
+    stage: str = "changed"
+
+    @property
+    def exact(self) -> list[Change]:
+        return [change for change in self.changes if change.op != CAST]
+
+
+Meaning = Scores | Polynomial
+
+
+def factor(array: Named) -> Polynomial:
+    """An array that does not follow from the scores."""
+    if (number := number_in(array.value)) is not None:
+        return Polynomial.of(number)
+    source = source_of(array, "all")
+    source = source if source.value.op == "dot_general" else source_of(array)
+    return Polynomial.of(Symbol(source, source.present))
+
+
+def indicator(condition: Named, is_true: bool) -> Polynomial:
+    source = source_of(condition)
+    return Polynomial.of(Symbol((source, is_true), source.present, is_indicator=True))
+
+
+class Trail:
+    """Attributes:
+    meanings, names: Of each value that was followed.
+    ends: The nodes that read such a value, and were not followed.
+    keys: The name of the softmax's axis.
+    softmax: What its `exp` was taken of, and the symbol for that `exp`.
+    """
+
+    def __init__(self, product: Node, graph: Graph, order: Mapping[Node, int]) -> None:
+        (result,) = product.outputs
+        self.product = named(result, range(result.ndim))
+        self.meanings: dict[Value, Meaning] = {result: Scores()}
+        self.names: dict[Value, Names] = {result: self.product.names}
+        self.ends: list[Node] = []
+        self.keys: Hashable = None
+        self.softmax: tuple[Scores, Symbol] | None = None
+        pending, seen = [(order[product], product)], {product}
+        while pending:
+            _, node = heapq.heappop(pending)
+            if node is not product and not self._follow(node):
+                self.ends.append(node)
+                continue
+            for user in set(graph.users(node.outputs[0])) - seen:
+                seen.add(user)
+                heapq.heappush(pending, (order[user], user))
+
+    def _follow(self, node: Node) -> bool:
+        if len(node.outputs) != 1 or (names := self._names(node)) is None:
+            return False
+        meanings = [self.meanings.get(value) for value in node.inputs]
+        operands = [named(value, names) for value in node.inputs]
+        meaning: Meaning | None
+        if moved_axes(node) is not None:
+            meaning = meanings[0]
+        elif any(isinstance(x, Scores) for x in meanings):
+            meaning = self._before_softmax(node, meanings, operands)
+        else:
+            meaning = self._after_softmax(node, meanings, operands, names)
+        if meaning is None or (
+            isinstance(meaning, Polynomial) and len(meaning.terms) > _MOST_TERMS
+        ):
+            return False
+        self.meanings[node.outputs[0]], self.names[node.outputs[0]] = meaning, names
+        return True
+
+    def _names(self, node: Node) -> Names | None:
+        """Those of the result, if `node` keeps the axes apart."""
+        result, known = node.outputs[0], [self.names[x] for x in node.inputs if x in self.names]
+        if (moved := moved_axes(node)) is not None:
+            sources = {new: known[0][old] for old, new in moved.items()}
+            return tuple(sources.get(axis) for axis in range(result.ndim))
+        if node.op in ("reduce_max", "reduce_sum"):
+            return tuple(x for axis, x in enumerate(known[0]) if axis not in node.params["axes"])
+        if node.op not in _ELEMENTWISE:
+            return None
+        options = [{x[axis] for x in known if x} - {None} for axis in range(result.ndim)]
+        names = [next(iter(option), None) for option in options]
+        is_wide = [
+            any(x.shape and x.shape[i] > 1 for x in node.inputs if x not in self.names)
+            for i in range(result.ndim)
+        ]
+        unnamed = [axis for axis, x in enumerate(names) if x is None and is_wide[axis]]
+        # A sum over the keys may meet an array that has them again.
+        has_room = len(unnamed) == 1 and self.keys not in names
+        if has_room and result.shape[unnamed[0]] == self.product.sizes.get(self.keys):
+            names[unnamed.pop()] = self.keys
+        is_clear = all(len(option) < 2 for option in options) and not unnamed
+        distinct = [x for x in names if x is not None]
+        return tuple(names) if is_clear and len(set(distinct)) == len(distinct) else None
+
+    def _summed_names(self, node: Node) -> list[Hashable]:
+        shape, names = node.inputs[0].shape, self.names[node.inputs[0]]
+        return [names[axis] for axis in node.params["axes"] if shape[axis] > 1]
+
+    def _before_softmax(
+        self, node: Node, meanings: Sequence[Meaning | None], operands: Sequence[Named]
+    ) -> Meaning | None:
+        first, *others = (x for x in meanings if x is not None)
+        if not isinstance(first, Scores):
+            return None
+        if others:
+            is_maximum = isinstance(others[0], Scores) and others[0].stage == "largest"
+            if node.op == "eq":  # the derivative of a maximum, which has to cancel
+                return self._unknown(node, operands[0].present | operands[1].present)
+            is_own = is_maximum and first.stage == "changed" and others[0].exact == first.exact  # type: ignore[union-attr]
+            return first._replace(stage="shifted") if node.op == "sub" and is_own else None
+        if node.op == CAST and is_float(node.outputs[0]):
+            return first._replace(
+                changes=(*first.changes, Change(CAST, None, node.outputs[0].dtype))
+            )
+        if first.stage == "largest":
+            is_idle = node.op == "max" and -float("inf") in map(number_in, node.inputs)
+            return first if is_idle else None
+        if first.stage == "shifted":
+            if node.op != "exp" or self.softmax is not None:
+                return None
+            self.softmax = first, Symbol("exp", self.product.present)
+            return Polynomial.of(self.softmax[1])
+        if node.op == "reduce_max" and len(summed := self._summed_names(node)) == 1:
+            self.keys = summed[0] if self.keys is None else self.keys
+            return first._replace(stage="largest") if summed[0] == self.keys is not None else None
+        change = _change(node, meanings.index(first), operands)
+        is_short = len(first.changes) < _MOST_CHANGES
+        return Scores((*first.changes, change)) if change and is_short else None
+
+    def _after_softmax(
+        self, node: Node, meanings: Sequence[Any], operands: Sequence[Named], names: Names
+    ) -> Polynomial | None:
+        if node.op == "reduce_sum":
+            summed = self._summed_names(node)
+            return (
+                meanings[0]
+                if not summed
+                else meanings[0].summed(self.keys)
+                if summed == [self.keys]
+                else None
+            )
+        if node.op == "select_n" and meanings[0] is None and len(meanings) == 3:
+            if node.inputs[0].dtype != bool:
+                return None
+            cases = (x or factor(y) for x, y in zip(meanings[1:], operands[1:], strict=True))
+            return functools.reduce(
+                Polynomial.__add__,
+                (indicator(operands[0], bool(n)) * x for n, x in enumerate(cases)),
+            )
+        if node.op == "select_n" or not all(map(is_float, (*node.inputs, *node.outputs))):
+            return self._unknown(node, frozenset(names) - {None})
+        first, *rest = (x or factor(y) for x, y in zip(meanings, operands, strict=True))
+        if node.op == "div":
+            inverse = rest[0].power(-1)
+            return inverse and first * inverse
+        if node.op == "integer_pow":
+            return first.power(node.params["y"])
+        if node.op in ("sub", *ADDITIONS):
+            return first + (-rest[0] if node.op == "sub" else rest[0])
+        if node.op == "mul":
+            return first * rest[0]
+        return {"neg": -first, CAST: first}.get(node.op)
+
+    def _unknown(self, node: Node, axes: frozenset[Hashable]) -> Polynomial:
+        return Polynomial.of(Symbol(node, axes))
+
+
+_ELEMENTWISE = {
+    *ADDITIONS,
+    CAST,
+    "div",
+    "eq",
+    "exp",
+    "integer_pow",
+    "max",
+    "mul",
+    "neg",
+    "select_n",
+    "sub",
+}
+
+
+def _change(node: Node, position: int, operands: Sequence[Named]) -> Change | None:
+    """What `node` does to the scores, which are its operand at `position`."""
+    if node.op == "select_n" and len(operands) == 3 and operands[0].value.dtype == bool:
+        fill = number_in(operands[3 - position].value)
+        return (
+            None
+            if fill is None
+            else Change(("drop", "keep")[position - 1], source_of(operands[0]), fill)
+        )
+    if len(operands) != 2 or (position and node.op in ("sub", "div")):
+        return None
+    other = source_of(operands[1 - position])
+    if node.op in ("mul", "div"):
+        return None if other.present else Change(node.op, other)
+    if node.op in ("sub", *ADDITIONS):
+        return Change("add", other, -1 if node.op == "sub" else 1)
+    return None

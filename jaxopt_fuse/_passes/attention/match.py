@@ -1,0 +1,203 @@
+"""Proves that all that reads some scores is attention, or is the derivative of that attention."""
+
+import dataclasses
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._ir.primitives import ADDITIONS, RANDOM
+from jaxopt_fuse._passes.attention.algebra import Polynomial, Symbol
+from jaxopt_fuse._passes.attention.axes import (
+    CAST,
+    FEATURES,
+    Named,
+    moved_axes,
+    named,
+    names_of_operands,
+    source_of,
+)
+from jaxopt_fuse._passes.attention.follow import Change, Trail, factor, indicator
+from jaxopt_fuse._scan.refusal import Refusal
+
+_FARTHEST = 24  # nodes between a product and its `exp`
+
+
+@dataclasses.dataclass
+class Match:
+    """Attributes:
+    operands: The "query", "key" and "value", and the "cotangent" of the output if it is known.
+    results: Each is the "output", or the gradient of one of the first three operands, or of the
+      operand of the change at some position.
+    """
+
+    product: ir.Node
+    scores: Named
+    keys: Hashable
+    changes: Sequence[Change]
+    operands: dict[str, Named]
+    results: list[tuple[str | int, Named]] = dataclasses.field(default_factory=list)
+    weights_dtype: object = None
+
+    def take(self, role: str, array: Named) -> bool:
+        """Whether `array` is the operand of that role, or the first that could be."""
+        source = source_of(array, "up")
+        source = source if source.present == array.present else array
+        return self.operands.setdefault(role, source) == source
+
+
+def products_of_softmaxes(graph: ir.Graph) -> Iterator[ir.Node]:
+    """The products that may be the scores of some `exp`."""
+    found: dict[ir.Node, None] = {}
+    for exp in (node for node in graph.nodes if node.op == "exp" and node.outputs[0].ndim > 1):
+        level = {exp}
+        for _ in range(_FARTHEST):
+            inputs = (x for node in level for x in node.inputs if x.size == exp.outputs[0].size)
+            level = {x.node for x in inputs if x.node is not None}
+            found.update(dict.fromkeys(node for node in level if node.op == "dot_general"))
+            level = {x for x in level if x.op in _ON_THE_WAY or moved_axes(x) is not None}
+    return (node for node in graph.nodes if node in found)
+
+
+_ON_THE_WAY = {*ADDITIONS, CAST, "div", "mul", "select_n", "sub"}
+
+
+def match(product: ir.Node, graph: ir.Graph, order: Mapping[ir.Node, int]) -> Match | None:
+    """None if `product` is no attention's. Raises a `Refusal` if it is, but cannot be replaced."""
+    (summed, _), (batch, _) = product.params["dimension_numbers"]
+    if len(summed) != 1 or not ir.is_float(product.outputs[0]):
+        return None
+    trail = Trail(product, graph, order)
+    if trail.softmax is None or trail.keys in range(len(batch)):
+        return None
+    pair = names_of_operands(product, trail.product.names, [FEATURES])
+    query, key = sorted(pair, key=lambda operand: trail.keys in operand.names)
+    if key.present - query.present != {trail.keys} or query.present <= key.present:
+        return None
+    found = Match(product, trail.product, trail.keys, trail.softmax[0].changes, {})
+    found.take("query", query)
+    found.take("key", key)
+    proof = _Proof(found, trail, trail.softmax[1])
+    unproven = [node for node in trail.ends if not proof.explains(node)]
+    if "value" not in found.operands and not proof.altered:
+        return None
+    if any(node.op in RANDOM for node in ir.ancestors(proof.altered)):
+        raise Refusal("dropout", "its weights have dropout, whose random stream would change")
+    if unproven or not graph.returned.isdisjoint(trail.meanings):
+        reader = f"a {unproven[0].op}" if unproven else "the caller"
+        raise Refusal("weights-read", f"its scores or weights are also read by {reader}")
+    return found
+
+
+class _Proof:
+    """With weights P and their cotangent G, the softmax's is `P * (G - sum(P * G))`.
+
+    Attributes:
+      altered: What the weights were multiplied by on their way to the values.
+    """
+
+    def __init__(self, found: Match, trail: Trail, exp: Symbol) -> None:
+        self.found, self.trail = found, trail
+        total = Polynomial.of(exp).summed(trail.keys).power(-1)
+        assert total is not None
+        self.weights = Polynomial.of(exp) * total
+        self.altered: list[ir.Value] = []
+        self._of_keys = found.operands["key"].present
+        self._of_queries = found.operands["query"].present
+
+    def explains(self, node: ir.Node) -> bool:
+        followed = [value for value in node.inputs if value in self.trail.meanings]
+        meaning = self.trail.meanings[followed[0]]
+        if len(followed) > 1 or not isinstance(meaning, Polynomial):
+            return False
+        array = Named(followed[0], self.trail.names[followed[0]])
+        if array.present != self.found.scores.present:
+            return False
+        if node.op == "dot_general":
+            return self._explains_product(node, array, meaning)
+        return node.op == "reduce_sum" and self._explains_sum(node, array, meaning)
+
+    def _explains_product(self, dot: ir.Node, array: Named, meaning: Polynomial) -> bool:
+        other, result = _other_operand_and_result(dot, array)
+        over_keys = self._of_keys == other.present and self._of_queries == result.present
+        over_queries = self._of_queries == other.present and self._of_keys == result.present
+        if not (over_keys or over_queries) or not all(map(_is_all_named, (other, result))):
+            return False
+        if meaning.is_close(self.weights):
+            operand, role = ("value", "output") if over_keys else ("cotangent", "value")
+            self.found.weights_dtype = array.value.dtype
+        elif self._is_gradient(meaning, self.found.changes):
+            operand, role = ("key", "query") if over_keys else ("query", "key")
+        else:
+            if over_keys and len(meaning.terms) == 1:
+                self.altered += _values_in(meaning.symbols - self.weights.symbols)
+            return False
+        self.found.results.append((role, result))
+        return self.found.take(operand, other)
+
+    def _explains_sum(self, node: ir.Node, array: Named, meaning: Polynomial) -> bool:
+        """The gradient of a bias that was broadcast."""
+        names = [x for axis, x in enumerate(array.names) if axis not in node.params["axes"]]
+        result, changes = named(node.outputs[0], names), self.found.changes
+        for position, (op, operand, sign) in enumerate(changes):
+            is_bias = op == "add" and operand is not None and operand.present == result.present
+            if is_bias and sign == 1 and self._is_gradient(meaning, changes[position + 1 :]):
+                self.found.results.append((position, result))
+                return True
+        return False
+
+    def _is_gradient(self, meaning: Polynomial, changes: Sequence[Change]) -> bool:
+        """Whether `meaning` is the cotangent of what `changes` were made to."""
+        for symbol in meaning.symbols:
+            if (operands := self._as_cotangent_of_weights(symbol)) is None:
+                continue
+            weighted = self.weights * Polynomial.of(symbol)
+            expected: Polynomial | None = weighted + -self.weights * weighted.summed(
+                self.trail.keys
+            )
+            for op, operand, _ in changes:
+                if expected is not None and operand is not None and op != "add":
+                    is_mask = op in ("keep", "drop")
+                    by = indicator(operand, op == "keep") if is_mask else factor(operand)
+                    inverse = by.power(-1) if op == "div" else by
+                    expected = inverse and expected * inverse
+            if expected is not None and meaning.is_close(expected):
+                return all(map(self.found.take, ("cotangent", "value"), operands))
+        return False
+
+    def _as_cotangent_of_weights(self, symbol: Symbol) -> list[Named] | None:
+        """The output's cotangent and the values, if `symbol` could be their product."""
+        array = symbol.identity
+        if not isinstance(array, Named) or (dot := array.value.node) is None:
+            return None
+        if dot.op != "dot_general" or len(dot.params["dimension_numbers"][0][0]) != 1:
+            return None
+        pair = names_of_operands(dot, array.names, [FEATURES])
+        pair.sort(key=lambda operand: self.trail.keys in operand.names)
+        fits = [x.present for x in pair] == [self._of_queries, self._of_keys]
+        return pair if fits and all(map(_is_all_named, pair)) else None
+
+
+def _other_operand_and_result(dot: ir.Node, array: Named) -> tuple[Named, Named]:
+    """Any axis that the other operand has to itself is taken for the features."""
+    contracting, batch = dot.params["dimension_numbers"]
+    side = dot.inputs.index(array.value)
+    shared = [(*batch[n], *contracting[n]) for n in (side, 1 - side)]
+    given = {theirs: array.names[ours] for ours, theirs in zip(*shared, strict=True)}
+    value = dot.inputs[1 - side]
+    other = named(value, [given.get(axis, FEATURES) for axis in range(value.ndim)])
+    free = [
+        [x for axis, x in enumerate(operand.names) if axis not in used]
+        for operand, used in zip((array, other), shared, strict=True)
+    ]
+    names = [*(array.names[axis] for axis in batch[side]), *free[side], *free[1 - side]]
+    return other, named(dot.outputs[0], names)
+
+
+def _is_all_named(array: Named) -> bool:
+    return len(array.present) == sum(size > 1 for size in array.value.shape)
+
+
+def _values_in(symbols: set[Symbol]) -> Iterator[ir.Value]:
+    for symbol in symbols:
+        array = symbol.identity[0] if symbol.is_indicator else symbol.identity  # type: ignore[index]
+        if isinstance(array, Named):
+            yield array.value
