@@ -10,12 +10,19 @@ import pytest
 
 from jaxopt_fuse._ir import verify_rewrite
 from jaxopt_fuse._passes import pipeline
+from jaxopt_fuse._step.call import programs
 from tests.kernels import host
 
 jax.config.update("jax_num_cpu_devices", 4)
 # A GPU's default float32 matmul keeps ten bits, which would hide real disagreements.
 jax.config.update("jax_default_matmul_precision", "highest")
 pipeline._verify = verify_rewrite
+
+
+@pytest.fixture(autouse=True)
+def own_programs():
+    """A test that patches a pass must not meet what another test compiled for the same function."""
+    programs._shared.clear()
 
 
 @pytest.fixture

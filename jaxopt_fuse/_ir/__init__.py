@@ -15,6 +15,7 @@ from jaxopt_fuse._ir.editor import Editor
 from jaxopt_fuse._ir.emit import bind, conform, emit
 from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value, is_float, literal, nbytes
 from jaxopt_fuse._ir.history import history
+from jaxopt_fuse._ir.lending import closed_over, collecting_constants, release
 from jaxopt_fuse._ir.source import source_line
 from jaxopt_fuse._ir.trace import is_tracing, read, trace
 from jaxopt_fuse._ir.verify import verify, verify_rewrite
@@ -30,6 +31,8 @@ __all__ = [
     "bind",
     "bodies",
     "body",
+    "closed_over",
+    "collecting_constants",
     "conform",
     "descendants",
     "emit",
@@ -44,6 +47,7 @@ __all__ = [
     "nbytes",
     "open_calls",
     "read",
+    "release",
     "rewrite_bodies",
     "rounds",
     "source_line",

@@ -6,9 +6,12 @@ a jaxpr: JAX caches and shares those.
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -63,14 +66,30 @@ class Value:
 class Constant(Value):
     """A literal, or something the function closed over: an array or an outer trace's tracer."""
 
-    __slots__ = ("data",)
+    __slots__ = ("_data",)
 
     def __init__(self, aval: Any, data: Any) -> None:
         super().__init__(aval)
-        self.data = data
+        self._data = data
+        if (listed := new_constants.get()) is not None:
+            listed.append(self)
+
+    @property
+    def data(self) -> Any:
+        return self._data() if type(self._data) is weakref.ref else self._data
+
+    def hold_weakly(self) -> None:
+        """For an array that something else keeps alive for as long as this could be read."""
+        if self.shape:
+            with contextlib.suppress(TypeError):
+                self._data = weakref.ref(self.data)
 
     def __repr__(self) -> str:
         return f"<constant: {self.aval}>"
+
+
+new_constants: contextvars.ContextVar[list[Constant] | None]
+new_constants = contextvars.ContextVar("new_constants", default=None)
 
 
 def nbytes(values: Iterable[Value]) -> int:

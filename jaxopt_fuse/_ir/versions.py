@@ -32,6 +32,7 @@ def is_plain_jit(params: Mapping[str, Any]) -> bool:
         all(type(sharding).__name__ == "UnspecifiedValue" for sharding in shardings)
         and all(layout is None for layout in (*params["in_layouts"], *params["out_layouts"]))
         and not params["compiler_options_kvs"]
+        and getattr(params["inline"], "name", None) not in ("XLA_EARLY", "XLA_LATE")
     )
 
 

@@ -93,4 +93,4 @@ def with_donation(jitted: Jitted[..., Any], keys: Sequence[Key] | None) -> Jitte
     step = jitted._step
     options = {**step.options.jax_options, "donate_argnums": None, "donate_argnames": None}
     donation = {} if keys is None else step.signature.donating(keys)
-    return with_options(jitted, jax_options=options | donation)
+    return with_options(jitted, jax_options=options | donation, donate=None)

@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 import jax
 
 from jaxopt_fuse._passes.pipeline import DEFAULT_PASSES
+from jaxopt_fuse._step.call.programs import shared_programs
 from jaxopt_fuse._step.call.signature import Arguments
 from jaxopt_fuse._step.call.static import static
 from jaxopt_fuse._step.capture import mimic
@@ -34,6 +35,9 @@ def jit(
     memory_budget: int | str | None = ...,
     debug: bool = ...,
     target: str | None = ...,
+    donate: str | None = ...,
+    graph: bool | None = ...,
+    graph_updates: bool | None = ...,
     **jax_jit_options: Any,
 ) -> Jitted[P, R]: ...
 @overload
@@ -45,6 +49,9 @@ def jit(
     memory_budget: int | str | None = ...,
     debug: bool = ...,
     target: str | None = ...,
+    donate: str | None = ...,
+    graph: bool | None = ...,
+    graph_updates: bool | None = ...,
     **jax_jit_options: Any,
 ) -> Decorator: ...
 def jit(
@@ -55,6 +62,9 @@ def jit(
     memory_budget: int | str | None = None,
     debug: bool = False,
     target: str | None = None,
+    donate: str | None = None,
+    graph: bool | None = None,
+    graph_updates: bool | None = None,
     **jax_jit_options: Any,
 ) -> Any:
     """`jax.jit` for train steps: the same results, in less time and memory.
@@ -76,11 +86,16 @@ def jit(
         operation and line where an error or the first NaN arises.
       target: What to plan for: None for where the call runs or is lowered, "cpu", "gpu", or a CUDA
         architecture such as "sm_90". It changes the plan, never the result.
+      donate: As for `eqx.filter_jit`: "all", "all-except-first", "warn", "warn-except-first" or
+        "none". It replaces automatic donation.
+      graph: As for `nnx.jit`. If false, nnx objects are trees, which share no variable.
+      graph_updates: As for `nnx.jit`. If false, only changes to variables reach the caller.
       **jax_jit_options: Any keyword of `jax.jit`. Giving `donate_argnums` or `donate_argnames`
         replaces automatic donation, so `donate_argnums=()` turns it off.
 
     Returns:
       A callable with `lower`, `trace`, `eval_shape` and `clear_cache`, as from `jax.jit`.
+      Wrappers of one function with the same options share their compiled programs.
 
     >>> @jf.jit
     ... def step(params, x):
@@ -91,11 +106,13 @@ def jit(
     >>> params["b"]
     Array([-1.], dtype=float32)
     """
-    options = Options.checked(passes, memory_budget, debug, target, **jax_jit_options)
+    options = Options.checked(
+        passes, memory_budget, debug, target, donate, graph, graph_updates, **jax_jit_options
+    )
 
     def decorate(fun: Callable[P, R], /) -> Jitted[P, R]:
         require_callable(fun, "jit")
-        return Jitted(fun, options)
+        return Jitted(fun, options, shared_programs(fun, options))
 
     return decorate if fun is None else decorate(fun)
 

@@ -75,9 +75,20 @@ class Capture:
         return old == new
 
 
+def name_of(fun: Callable[..., Any]) -> str:
+    while isinstance(fun, functools.partial) and not hasattr(fun, "__name__"):
+        fun = fun.func
+    return getattr(fun, "__name__", fun.__class__.__name__)
+
+
 def mimic(fun: Callable[..., Any]) -> Callable[[Any], Any]:
     """`functools.wraps`, so that JAX's messages name the user's function and arguments."""
-    return functools.wraps(fun, updated=())
+
+    def rename(wrapper: Any) -> Any:
+        wrapper.__name__ = wrapper.__qualname__ = name_of(fun)
+        return functools.update_wrapper(wrapper, fun, updated=())
+
+    return rename
 
 
 def capture(fun: Callable[..., Any], call: Arguments, signature: Signature) -> Capture:

@@ -17,14 +17,17 @@ import jax
 
 from jaxopt_fuse._ir import Graph, emit, is_tracing
 from jaxopt_fuse._packing.buffers import as_shape, require_alive
-from jaxopt_fuse._step.call.cache import Cache, Unchecked
+from jaxopt_fuse._step.branches import advising_statics
+from jaxopt_fuse._step.call.cache import Unchecked
 from jaxopt_fuse._step.call.flat import RUNS, Convention
+from jaxopt_fuse._step.call.programs import Programs
 from jaxopt_fuse._step.call.signature import Arguments
 from jaxopt_fuse._step.call.stages import Adapter, FlatStage, Retargetable, Stage, Trees
 from jaxopt_fuse._step.call.static import show_statics
 from jaxopt_fuse._step.capture import mimic
 from jaxopt_fuse._step.debug.eager import run_eagerly
 from jaxopt_fuse._step.debug.interpreter import run_debug
+from jaxopt_fuse._step.debug.placement import place_arguments, place_result
 from jaxopt_fuse._step.donation.compiled import CompiledCalls
 from jaxopt_fuse._step.donation.copies import is_spread, separate
 from jaxopt_fuse._step.donation.in_place import Census, InPlace, Owner, take_census
@@ -42,6 +45,7 @@ R = TypeVar("R")
 # some, and has no more leaves than this, is cheap enough to check on every call.
 _FEW_LEAVES = 64
 _MOST_WARM_STRUCTURES = 8
+_REFUSALS = TypeError, ValueError, OverflowError, RuntimeError
 
 _config: Any = jax.config
 
@@ -51,15 +55,17 @@ class Jitted(Generic[P, R]):
 
     __wrapped__: Callable[P, R]
 
-    def __init__(self, fun: Callable[P, R], options: Options) -> None:
+    def __init__(
+        self, fun: Callable[P, R], options: Options, programs: Programs | None = None
+    ) -> None:
+        attributes = getattr(fun, "__dict__", {}).items()
+        vars(self).update((name, x) for name, x in attributes if name not in vars(Jitted))
         mimic(fun)(self)
         self._step = Step(fun, options)
-        self._cache = Cache(self._step, donate=True)
-        self._nested = Cache(self._step, donate=False)
+        self._programs = programs or Programs(self._step)
+        self._cache, self._nested = self._programs.outermost, self._programs.nested
         self._owner = Owner(self._step.name)
-        self._warm: Callable[..., Any] | None = None
         self._in_place: tuple[InPlace, ...] = ()
-        self._always_check = options.sets_shardings
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         census = take_census(args, kwargs) if self._in_place else None
@@ -69,11 +75,11 @@ class Jitted(Generic[P, R]):
                     for in_place in self._in_place:
                         if in_place.accepts(census):
                             return in_place(census)
-                if (warm := self._warm) is not None:
+                if (warm := self._programs.warm) is not None:
                     return warm(*args, **kwargs)
             except Unchecked:
                 pass
-            except (TypeError, ValueError, RuntimeError) as error:
+            except _REFUSALS as error:
                 if not self._checks_would_help(error, Arguments(args, kwargs)):
                     raise
         return self._checked_call(Arguments(args, kwargs), census)
@@ -85,7 +91,8 @@ class Jitted(Generic[P, R]):
         self: "Jitted[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
     ) -> Callable[Q, R]: ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        is_unbound = instance is None or isinstance(self._step.fun, staticmethod)
+        return self if is_unbound else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
         """By name if it decorates a module's function, which pickle could not reach otherwise."""
@@ -96,7 +103,10 @@ class Jitted(Generic[P, R]):
         return name if found is self else (Jitted, (self._step.fun, self._step.options))
 
     def __repr__(self) -> str:
-        return f"<jaxopt_fuse.jit of {self._step.fun!r}>"
+        try:
+            return f"<jaxopt_fuse.jit of {self._step.fun!r}>"
+        except Exception:  # as from an object that is not yet initialised
+            return f"<jaxopt_fuse.jit of {self._step.name}>"
 
     def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """Like `jax.jit(...).trace`: the rewritten program, donating what a call would."""
@@ -105,7 +115,7 @@ class Jitted(Generic[P, R]):
             traced = freeze(self._step, given).apply(self._pure.trace)
             return Stage(traced, self._adapter(call_with_objects))  # type: ignore[return-value]
         call = self._step.hide_static_leaves(given)
-        self._warm = None  # the next call may find this trace, and has not been looked at
+        self._programs.warm = None  # the next call may find this trace, and has not been looked at
 
         def trace(jitted: Any, convention: Convention | None) -> Any:
             if convention is not None:
@@ -127,7 +137,7 @@ class Jitted(Generic[P, R]):
                 retargeted.trace
             )
 
-        return Retargetable(traced, again)  # type: ignore[return-value]
+        return Retargetable(traced, again, self._step)  # type: ignore[return-value]
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """Like `jax.jit(...).lower`."""
@@ -143,20 +153,19 @@ class Jitted(Generic[P, R]):
 
     def clear_cache(self) -> None:
         """Forget every trace and compiled program."""
-        self._warm, self._in_place = None, ()
-        self._cache.clear()
-        self._nested.clear()
-        if "_pure" in vars(self):
-            self._pure.clear_cache()
+        self._in_place = ()
+        self._programs.clear()
+        vars(self).pop("_pure", None)
+
+    def _cache_size(self) -> int:
+        """As that of `jax.jit`, by which tests count compilations."""
+        return self._programs.count()
 
     @functools.cached_property
     def _pure(self) -> Any:
-        """The `Jitted` for calls with nnx objects.
-
-        These never enter the warm path's cache, which cannot tell tied weights from untied ones.
-        """
+        """The `Jitted` for calls with nnx objects."""
         step = purify(self._step)
-        return Jitted(step.fun, step.options)
+        return Jitted(step.fun, step.options, self._programs.for_objects)
 
     def _adapter(self, call: Callable[..., Any]) -> Adapter:
         """A compiled program is called without the static arguments."""
@@ -178,7 +187,7 @@ class Jitted(Generic[P, R]):
         return FlatStage(traced, adapter, trees, on_trees)
 
     def _takes_objects(self, call: Arguments) -> bool:
-        return holds_objects(self._step.dynamic(call))
+        return holds_objects(self._step.dynamic(call), self._step.options.mode)
 
     def _checked_call(self, given: Arguments, census: Census | None) -> Any:
         step, cache = self._step, self._cache
@@ -188,11 +197,9 @@ class Jitted(Generic[P, R]):
         if _config.jax_disable_jit:
             return run_eagerly(step.fun, step.hide_static_arguments(call))
         if step.options.debug:
-            self._require_alive(call)
-            plan = step.plan(call, step.options.context(), donate=False)
-            return reveal(plan.run(step.hide_static_arguments(call), _evaluate_slowly))
+            return self._run_slowly(call)
         if not _may_donate():
-            result = self._nested.dispatch(call, lambda jitted, _: call.apply(jitted))
+            result = self._nested.dispatch(call, lambda jitted, _: call.apply(step.quietly(jitted)))
             return reveal(result) if self._nested.has_hidden_results else result
 
         def execute(jitted: Any, convention: Convention | None) -> Any:
@@ -203,7 +210,7 @@ class Jitted(Generic[P, R]):
 
         try:
             return cache.dispatch(call, execute)
-        except (ValueError, RuntimeError) as error:
+        except _REFUSALS as error:
             self._explain_if_deleted(error, call)
             if RUNS in str(error):  # have JAX say it again, with the user's names
                 self._nested.dispatch(call, lambda jitted, _: call.apply(jitted.lower))
@@ -212,18 +219,26 @@ class Jitted(Generic[P, R]):
         self.clear_cache()
         return cache.dispatch(call, execute)
 
+    def _run_slowly(self, call: Arguments) -> Any:
+        step = self._step
+        self._require_alive(call)
+        placed = place_arguments(step, step.hide_static_arguments(call))
+        with advising_statics(call, step.signature):
+            plan = step.plan(placed, step.options.context(), donate=False)
+        return reveal(place_result(step, plan.run(placed, _evaluate_slowly)))
+
     def _run_on_trees(self, jitted: Any, call: Arguments, has_statics: bool) -> Any:
-        step, cache = self._step, self._cache
-        donated = step.donated_by_hand(call)
+        step, cache, programs = self._step, self._cache, self._programs
+        donated, run = step.donated_by_hand(call), step.quietly(jitted)
         safe = separate(call, donated, step.static_keys(call), cache.closed_over)
-        result = safe.apply(jitted)
-        if donated and not self._always_check:
+        result = safe.apply(run)
+        if donated and not programs.always_check:
             leaves = jax.tree.leaves(step.dynamic(call))
             # Duplicates among sharded arrays can crash XLA, where others only fail the call.
             spread = any(map(is_spread, (*leaves, *jax.tree.leaves(result))))
-            self._always_check = spread or (safe is not call and len(leaves) <= _FEW_LEAVES)
-        self._always_check |= has_statics or cache.has_hidden_results
-        self._warm = None if self._always_check else jitted
+            programs.always_check = spread or (safe is not call and len(leaves) <= _FEW_LEAVES)
+        programs.always_check |= has_statics or cache.has_hidden_results
+        programs.warm = None if programs.always_check else run
         return reveal(result) if cache.has_hidden_results else result
 
     def _run_in_place(
@@ -252,8 +267,8 @@ class Jitted(Generic[P, R]):
         if "donate" not in message:
             return RUNS in message
         donated = step.donated_by_hand(call)
-        self._always_check |= separate(call, donated, step.static_keys(call)) is not call
-        return self._always_check or not donated
+        self._programs.always_check |= separate(call, donated, step.static_keys(call)) is not call
+        return self._programs.always_check or not donated
 
     def _explain_if_deleted(self, error: Exception, call: Arguments) -> None:
         if "deleted" in str(error):

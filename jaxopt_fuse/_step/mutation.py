@@ -1,11 +1,15 @@
-"""Catches a function that writes to its arguments, which `jax.jit` would drop without a word."""
+"""Catches a function that assigns to an object among its arguments, which is lost on the caller.
+
+Dictionaries and lists are the function's own to change, as under `jax.jit`.
+"""
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import jax
+from jax.tree_util import PyTreeDef, keystr, treedef_is_leaf
 
 from jaxopt_fuse._step.call.signature import Arguments
 from jaxopt_fuse._step.call.static import is_static
@@ -18,18 +22,36 @@ def call_guarded(
     watched: Mapping[str, Any],
     may_change: Callable[[Any], bool] = is_state,
 ) -> Any:
-    """Call `fun`. Raise if it changes a `watched` argument, and does not return the change.
+    """Call `fun`. Raise if it changes an object in a `watched` argument, and does not return that.
 
     It is free to change the inside of a node that `may_change`. An `nnx.State` is one because
     `nnx.merge` lends its variables to a module, which counts random draws even in an evaluation.
     """
-    before = {name: jax.tree.leaves(tree, may_change) for name, tree in watched.items()}
+    objects = [x for name, tree in watched.items() for x in _objects(name, tree, may_change)]
     result = call.apply(fun)
-    for name, tree in watched.items():
-        after = jax.tree.leaves(tree, may_change)
-        if len(after) != len(before[name]) or not all(map(operator.is_, after, before[name])):
-            _require_returned(name, tree, before[name], result, may_change)
+    for name, node, before in objects:
+        after = jax.tree.leaves(node, lambda x, node=node: x is not node)  # type: ignore[misc]
+        if len(after) != len(before) or not all(map(operator.is_, after, before)):
+            # Read only now, so that a change inside a dictionary shows on both sides.
+            _require_returned(name, node, jax.tree.leaves(before, may_change), result, may_change)
     return result
+
+
+def _objects(
+    name: str, tree: Any, may_change: Callable[[Any], bool]
+) -> Iterator[tuple[str, Any, list[Any]]]:
+    """Each node of `tree` that has attributes for children, with its name and those children."""
+    if may_change(tree):
+        return
+    structure: PyTreeDef
+    children, structure = jax.tree.flatten_with_path(tree, lambda node: node is not tree)
+    if treedef_is_leaf(structure):
+        return
+    if not isinstance(tree, MutableMapping | list | tuple):
+        yield name, tree, [child for _, child in children]
+    for path, child in children:
+        if not isinstance(child, jax.core.Tracer):
+            yield from _objects(name + keystr(path), child, may_change)
 
 
 def _require_returned(
@@ -39,7 +61,7 @@ def _require_returned(
     returned, remaining = set(map(id, jax.tree.leaves(result, is_leaf))), map(id, before)
     for path, leaf in after:
         if id(leaf) not in returned and id(leaf) not in remaining:  # which it consumes, in order
-            raise _lost(f"changes {name}{jax.tree_util.keystr(path)}", name)
+            raise _lost(f"changes {name}{keystr(path)}", name)
     if len(after) < len(before) and not (after and all(id(x) in returned for _, x in after)):
         raise _lost(f"removes a part of {name}", name)
 
@@ -51,7 +73,7 @@ def guard_static_leaves(arguments: Mapping[str, Any]) -> Iterator[None]:
     Such an assignment would happen once, while tracing, and is undone.
     """
     watched = [
-        (name + jax.tree_util.keystr(path), vars(node.value), dict(vars(node.value)))
+        (name + keystr(path), vars(node.value), dict(vars(node.value)))
         for name, tree in arguments.items()
         if any(map(_has_attributes, jax.tree.leaves(tree, is_static)))
         for path, node in jax.tree.leaves_with_path(tree, is_static)
@@ -84,5 +106,5 @@ def _lost(change: str, name: str) -> ValueError:
     return ValueError(
         f"The function {change} in place, and its caller would never see the change. Return the "
         "new value; or, if it is only meant for use inside the function, change a copy: "
-        f"`{name} = jax.tree.map(lambda x: x, {name})`."
+        f"`jax.tree.map(lambda x: x, {name})`."
     )

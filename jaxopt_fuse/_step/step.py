@@ -1,6 +1,7 @@
 """The user's function with its options: which arguments are static, and how to plan a call."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from jaxopt_fuse._packing.buffers import as_shape
 from jaxopt_fuse._passes.record import Context
 from jaxopt_fuse._step.call.signature import Arguments, Key, Signature, resolve
 from jaxopt_fuse._step.call.static import hide_statics, is_static, static
-from jaxopt_fuse._step.capture import mimic
+from jaxopt_fuse._step.capture import mimic, name_of
 from jaxopt_fuse._step.mutation import guard_static_leaves
 from jaxopt_fuse._step.objects.freezing import freeze_new
 from jaxopt_fuse._step.options import Options
@@ -21,7 +22,7 @@ class Step:
     def __init__(self, fun: Callable[..., Any], options: Options) -> None:
         self.fun = fun
         self.options = options
-        self.name = getattr(fun, "__name__", type(fun).__name__)
+        self.name = name_of(fun)
         self.signature = Signature(fun)
         given = options.jax_options.get
         self._static = self.signature.select(given("static_argnums"), given("static_argnames"))
@@ -31,7 +32,24 @@ class Step:
         return resolve(self._static, call)
 
     def donated_by_hand(self, call: Arguments) -> frozenset[Key]:
-        return resolve(self._donated, call)
+        donate = self.options.donate
+        if donate is None or donate == "none":
+            return resolve(self._donated, call)
+        keys = {key for key, _ in call.items()} - self.static_keys(call)
+        spares_first = donate.endswith("except-first")
+        return frozenset(k for k in keys if not (spares_first and self.signature.is_first(k)))
+
+    def quietly(self, lower: Callable[..., Any]) -> Callable[..., Any]:
+        """`lower`, without JAX's warning of unused donations if `donate` says so."""
+        if self.options.donate not in ("all", "all-except-first"):
+            return lower
+
+        def quiet(*args: Any, **kwargs: Any) -> Any:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+                return lower(*args, **kwargs)
+
+        return quiet
 
     def dynamic(self, call: Arguments) -> list[Any]:
         """The arguments that the user did not declare static."""

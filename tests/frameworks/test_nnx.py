@@ -330,10 +330,14 @@ def test_state_sharding():
     assert [leaf.sharding for leaf in outcomes[0]] == [whole, whole, whole, split]
 
 
-def test_changes_that_cannot_be_carried_out_are_errors():
-    counter = Counter()
-    with pytest.raises(ValueError, match=r"changes parts\[1\] in place"):
-        jf.jit(lambda parts: parts.append(Counter()))([counter])
-    with pytest.raises(ValueError, match=r"changes log\['n'\] in place"):
-        jf.jit(lambda counter, log: log.update(n=counter.add(1) + 1))(counter, {"n": 0})
-    assert counter.count[...] == 0
+def test_the_lists_and_dictionaries_around_objects_are_the_functions_own():
+    parts, batch = [Counter()], {"labels": 2}
+    assert jf.jit(lambda parts, batch: parts.pop().add(batch.pop("labels")))(parts, batch) == 2
+    assert (parts[0].count[...], batch) == (2, {"labels": 2})
+
+
+def test_a_module_that_is_the_function_is_traced_for_each_wrapper():
+    layer = linear(nnx.Rngs(0))
+    before = jf.jit(layer)(X)
+    layer.bias[...] += 1
+    np.testing.assert_allclose(jf.jit(layer)(X), before + 1, atol=1e-6)

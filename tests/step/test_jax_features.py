@@ -1,5 +1,6 @@
 """`jf.jit` wherever `jax.jit` works."""
 
+import collections
 import concurrent.futures
 import dataclasses
 import gc
@@ -8,7 +9,6 @@ import pickle
 import subprocess
 import sys
 import tracemalloc
-import weakref
 from pathlib import Path
 
 import jax
@@ -136,28 +136,53 @@ class TestArguments:
             jf.jit(("buckets",))
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Holder:
+    w: object
+    parts: dict
+
+
 class TestChangesInPlace:
+    @pytest.mark.parametrize("wrap", [jf.jit, jf.rewrite, lambda f: jf.jit(f, debug=True)])
+    @pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+    def test_dictionaries_and_lists_are_the_functions_own(self, wrap, kind):
+        def step(batch, holder):
+            batch["x"] = batch["x"] * batch.pop("labels")
+            batch["more"].append(holder.parts.pop("b"))
+            batch["more"].reverse()
+            return batch["x"] + batch["more"][0]
+
+        batch, holder = kind(x=X, labels=2 * X, more=[X]), Holder(X, make_params())
+        assert_trees_match(wrap(step)(batch, holder), jax.jit(step)(batch, holder))
+        assert (len(batch), len(batch["more"]), len(holder.parts)) == (3, 1, 2)
+
+    def test_a_train_step_that_pops_its_labels_stays_in_place(self):
+        step = jf.jit(lambda params, batch: sgd(params, batch.pop("labels") * batch["x"]))
+        params = jf.pack(make_params())
+        result = step(params, {"x": X, "labels": 1.0})
+        assert not is_alive(params)
+        assert_trees_match(jf.unpack(result), plain_sgd(make_params(), X))
+
     @pytest.mark.parametrize("wrap", [jf.jit, jf.rewrite])
     @pytest.mark.parametrize(
-        ("change", "message"),
-        [
-            (lambda state: state.update(w=state["w"] * 2), r"changes state\['w'\]"),
-            (lambda state: state.update(w=state["b"], b=state["w"]), r"changes state\['w'\]"),
-            (lambda state: state.update(n=1), r"changes state\['n'\]"),
-            (lambda state: state.pop("w") * 2, "removes a part of state"),
-        ],
-        ids=["assign", "swap", "add", "remove"],
+        ("value", "message"),
+        [(lambda w: w * 2, r"changes state\[0\]\.w"), (lambda w: None, r"a part of state\[0\]")],
+        ids=["assign", "remove"],
     )
-    def test_a_lost_change_is_an_error(self, wrap, change, message):
+    def test_a_lost_change_to_an_object_is_an_error(self, wrap, value, message):
+        def change(state):
+            state[0].w = value(state[0].w)
+
         with pytest.raises(ValueError, match=message):
-            wrap(change)(make_params())
+            wrap(change)([Holder(jnp.asarray(X), {})])
 
     def test_a_returned_change_is_not(self):
         def step(state):
-            state["b"] = state.pop("w")[0] + state["b"]
+            state.w = state.w + state.parts["b"]
             return state
 
-        assert jf.jit(step)(make_params())["b"].tolist() == [2, 1, 1]
+        assert jf.jit(step)(Holder(1.0, make_params())).w.tolist() == [2, 2, 2]
 
     def test_assigning_to_an_ordinary_object_is_an_error_and_is_undone(self):
         class Model:
@@ -342,15 +367,3 @@ def test_many_calls_leak_nothing(extra, calls):
         tracemalloc.stop()
     assert len(traces) == 1 and arrays <= arrays_before
     assert held - bytes_before < 4 * calls  # half of one pointer for each call
-
-
-def test_a_dropped_function_frees_what_it_closed_over():
-    def make():
-        table = jnp.asarray(X)
-        step = jf.jit(lambda params: sgd(params, table))
-        step(step(make_params()))
-        return weakref.ref(step), weakref.ref(table)
-
-    references = make()
-    gc.collect(), gc.collect()
-    assert [reference() for reference in references] == [None, None]

@@ -7,17 +7,19 @@ function is still traced only once.
 
 import dataclasses
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.tree_util import PyTreeDef
 
-from jaxopt_fuse._ir import Constant
+from jaxopt_fuse._ir import Constant, closed_over, collecting_constants, release
 from jaxopt_fuse._packing.buffers import is_concrete
+from jaxopt_fuse._step.branches import advising_statics
 from jaxopt_fuse._step.call.flat import Convention, for_each_leaf, make_convention
 from jaxopt_fuse._step.call.shardings import Shardings, fit, without_rules
-from jaxopt_fuse._step.call.signature import Arguments
+from jaxopt_fuse._step.call.signature import Arguments, Key
 from jaxopt_fuse._step.capture import mimic
 from jaxopt_fuse._step.donation.room import has_room, is_out_of_memory
 from jaxopt_fuse._step.plan import Plan
@@ -38,6 +40,7 @@ class _Variant(NamedTuple):
     convention: Convention | None = None
     in_shardings: Shardings | None = None
     out_shardings: Shardings | None = None
+    donated: tuple[Key, ...] = ()  # what `donate` comes to for the call
 
 
 class _Redirect(Exception):
@@ -54,6 +57,7 @@ class _Attempt:
     call: Arguments
     plan: Plan | None = None
     variant: _Variant | None = None
+    constants: list[Constant] = dataclasses.field(default_factory=list)
 
 
 class Cache:
@@ -75,6 +79,9 @@ class Cache:
         self._could_donate = self._is_short_of_memory = False
         self.has_hidden_results = False
         self.closed_over: list[Any] = []
+
+    def count(self) -> int:
+        return sum(self._jitted[variant]._cache_size() for variant in list(self._used))
 
     def clear(self) -> None:
         for jitted in list(self._jitted.values()):
@@ -107,6 +114,8 @@ class Cache:
                     variant = redirect.variant
         finally:
             self._local.attempt = outer
+            if attempt.plan is not None:
+                release(attempt.constants, attempt.plan.graph)
         self._latest = variant
         self._used.add(variant)
         if route is not None or attempt.plan is not None:
@@ -125,6 +134,9 @@ class Cache:
             hidden = self._step.hide_static_arguments(call)
             if convention.arguments != hidden.flatten()[1]:
                 guess = guess._replace(convention=None)
+        if self._step.options.donate is not None:
+            by_hand = self._step.donated_by_hand(call)
+            guess = guess._replace(donated=tuple(k for k, _ in call.items() if k in by_hand))
         given = self._step.options.jax_options.get("in_shardings")
         if given is None:
             return guess
@@ -136,15 +148,15 @@ class Cache:
         return jax.tree.structure(self._step.without_static_arguments(call).args)
 
     def _compile(self, variant: _Variant) -> Any:
-        step = self._step
+        step, cache = self._step, weakref.proxy(self)  # a cycle would outlast the function
 
         @mimic(step.fun)
         def traced(*args: Any, **kwargs: Any) -> Any:
             call = Arguments(args, kwargs)
-            plan, needed = self._plan_attempt(call, variant.in_shardings)
+            plan, needed = cache._plan_attempt(call, variant)
             if needed != variant:
                 raise _Redirect(needed)
-            self.has_hidden_results |= plan.has_hidden_results
+            cache.has_hidden_results |= plan.has_hidden_results
             return plan.run(step.hide_static_arguments(call))
 
         options = dict(step.options.jax_options)
@@ -153,22 +165,27 @@ class Cache:
         for name in options.keys() & {"in_shardings", "out_shardings"}:
             fitted = getattr(variant, name)
             options[name] = without_rules(options[name]) if fitted is None else fitted.tree
+        if variant.donated:
+            options |= step.signature.donating(variant.donated)
         return jax.jit(traced, **options)
 
-    def _plan_attempt(self, call: Arguments, ins: Shardings | None) -> tuple[Plan, _Variant]:
+    def _plan_attempt(self, call: Arguments, tried: _Variant) -> tuple[Plan, _Variant]:
         attempt = getattr(self._local, "attempt", None)
         if attempt is None:
             raise Unchecked
         if attempt.plan is None:
             step = self._step
             context = step.context(attempt.call)
-            plan = attempt.plan = step.plan(call, context, donate=self._donate)
-            operands = (value for node in plan.graph.nodes for value in node.inputs)
-            constants = {value: value.data for value in operands if isinstance(value, Constant)}
-            self.closed_over = [data for data in constants.values() if is_concrete(data)]
+            with (
+                collecting_constants(attempt.constants),
+                advising_statics(attempt.call, step.signature),
+            ):
+                plan = attempt.plan = step.plan(call, context, donate=self._donate)
+            self.closed_over = list(filter(is_concrete, closed_over(plan.graph)))
             given = step.options.jax_options.get("out_shardings")
             outs = None if given is None else fit(given, plan.result, "out_shardings")
-            attempt.variant = _Variant(self._convention(attempt, plan, ins, outs), ins, outs)
+            convention = self._convention(attempt, plan, tried.in_shardings, outs)
+            attempt.variant = tried._replace(convention=convention, out_shardings=outs)
         return attempt.plan, attempt.variant
 
     def _convention(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.experimental.layout import Format
 from jax.tree_util import PyTreeDef, keystr, treedef_is_leaf
 
 from jaxopt_fuse._packing.layout import Layout
@@ -36,6 +37,11 @@ def is_none(node: Any) -> bool:
 def is_rule(node: Any) -> bool:
     """Whether `node` chooses a sharding for each variable, as `nnx.StateSharding` does."""
     return hasattr(node, "map_prefix")
+
+
+def sharding_of(option: Any) -> Any:
+    """One leaf of a sharding option, without the layout that a `Format` adds."""
+    return option.sharding if isinstance(option, Format) else option
 
 
 def replicated(sharding: Any) -> Any:
@@ -96,7 +102,7 @@ def _fit_packed(prefix: Any, layout: Layout, name: str) -> Any:
 def _for_bucket(each: Sequence[Any], members: Sequence[int], layout: Layout, name: str) -> Any:
     chosen = None
     for member in members:
-        sharding = each[member]
+        sharding = sharding_of(each[member])  # a member has no layout of its own
         if sharding is None:
             continue
         is_spec = isinstance(sharding, jax.P)

@@ -48,12 +48,27 @@ class Signature:
             parameters = []
         kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
         self._positional = [parameter.name for parameter in parameters if parameter.kind in kinds]
+        self._by_kind = {parameter.kind: parameter.name for parameter in parameters}
+        self._keywords = {x.name for x in parameters if x.kind in (kinds[1], x.KEYWORD_ONLY)}
 
     def name(self, key: Key) -> str:
         """What the user calls an argument."""
         if isinstance(key, str):
             return key
         return self._positional[key] if key < len(self._positional) else f"args[{key}]"
+
+    def as_in_jax(self, key: Key) -> str:
+        """What JAX's messages call it."""
+        if isinstance(key, str):
+            rest = self._by_kind.get(inspect.Parameter.VAR_KEYWORD, "kwargs")
+            return key if key in self._keywords else f"{rest}[{key!r}]"
+        rest = self._by_kind.get(inspect.Parameter.VAR_POSITIONAL, "args")
+        extra = key - len(self._positional)
+        return self._positional[key] if extra < 0 else f"{rest}[{extra}]"
+
+    def is_first(self, key: Key) -> bool:
+        """Whether this is the first parameter, by position or by name."""
+        return key in (0, *self._positional[:1])
 
     def donating(self, keys: Sequence[Key]) -> dict[str, tuple[Key, ...]]:
         """The options of `jax.jit` that donate these arguments."""

@@ -10,6 +10,7 @@ from jax.experimental.layout import Format
 from jax.tree_util import PyTreeDef
 
 from jaxopt_fuse._step.call.shardings import is_none, replicated
+from jaxopt_fuse._step.step import Step
 
 Adapter = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -53,13 +54,15 @@ class Stage:
 class Retargetable(Stage):
     """A `Traced` that is traced `again` for a platform, should it be lowered for one by name."""
 
-    def __init__(self, stage: Any, again: Callable[[str], Any]) -> None:
+    def __init__(self, stage: Any, again: Callable[[str], Any], step: Step) -> None:
         self._stage = stage
         self._again = again
+        self._step = step
 
     def lower(self, *args: Any, **kwargs: Any) -> Any:
         platforms = kwargs.get("lowering_platforms")
-        return (self._again(platforms[0]) if platforms else self._stage).lower(*args, **kwargs)
+        stage = self._again(platforms[0]) if platforms else self._stage
+        return self._step.quietly(stage.lower)(*args, **kwargs)
 
 
 class Trees(NamedTuple):

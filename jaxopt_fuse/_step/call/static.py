@@ -20,18 +20,19 @@ class Static:
     """A value that the function is compiled for.
 
     `kind` keeps 1, 1.0 and True apart, and `digest` an object from itself after it was changed.
+    They are compared first, so that the value's own `__eq__` meets only its like.
     """
 
-    value: Any
     kind: type
     digest: int | None
+    value: Any
 
 
 def static(value: Any) -> Static:
     try:
-        return Static(value, type(value), hash(value))
+        return Static(type(value), hash(value), value)
     except TypeError:  # which a result may be
-        return Static(value, type(value), None)
+        return Static(type(value), None, value)
 
 
 def is_static(node: Any) -> bool:

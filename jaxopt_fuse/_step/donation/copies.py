@@ -14,7 +14,7 @@ _COPIES_BEFORE_COMPILING = 10_000
 
 
 class Copier:
-    """Copies arrays with their types and placement.
+    """Copies arrays with their types, placement and layout.
 
     `device_put` compiles nothing, but takes ten times as long for each array as a compiled program
     does. That matters only to a caller whose state is copied on every call.
@@ -28,7 +28,8 @@ class Copier:
         if self._count > _COPIES_BEFORE_COMPILING:
             # A program commits all of its results or none, and may move them to the device.
             kinds = {(x.committed, x.sharding.memory_kind) for x in arrays}
-            if kinds in ({(True, "device")}, {(False, "device")}):
+            is_uniform = kinds in ({(True, "device")}, {(False, "device")})
+            if is_uniform and not any(map(_own_format, arrays)):
                 return _copy_compiled(arrays)
         return _copy(arrays)
 
@@ -37,7 +38,14 @@ _copy_compiled = jax.jit(lambda arrays: list(arrays))
 
 
 def _copy(arrays: Sequence[Any]) -> list[Any]:
-    return jax.device_put(list(arrays), may_alias=False)
+    return jax.device_put(list(arrays), list(map(_own_format, arrays)), may_alias=False)
+
+
+def _own_format(array: Any) -> Any:
+    """The format of an array that is not row-major. Without it, JAX 0.10.2 scrambles a copy."""
+    if array.ndim < 2 or not array.committed or (layout := array.format.layout) is None:
+        return None
+    return None if list(layout.major_to_minor) == sorted(layout.major_to_minor) else array.format
 
 
 def shared(leaves: Sequence[Any], donated: Iterable[int], kept: Iterable[Any] = ()) -> list[int]:

@@ -7,7 +7,7 @@ has the structure of its argument, so donation needs no rule of its own.
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,8 +16,17 @@ from jaxopt_fuse._step.call.shardings import AsArguments
 from jaxopt_fuse._step.call.signature import Arguments, Key
 from jaxopt_fuse._step.capture import mimic
 from jaxopt_fuse._step.mutation import call_guarded
-from jaxopt_fuse._step.objects.freezing import Freezer, broadcast, flax_nnx, is_whole, nodes, thaw
+from jaxopt_fuse._step.objects.freezing import (
+    Freezer,
+    broadcast,
+    flax_nnx,
+    is_whole,
+    nodes,
+    thaw,
+    value_of,
+)
 from jaxopt_fuse._step.objects.frozen import Frozen, Outline, is_frozen
+from jaxopt_fuse._step.objects.modes import require_no_aliases, require_one_sharding_each
 from jaxopt_fuse._step.step import Step
 
 _TAG = "jaxopt_fuse"
@@ -26,9 +35,16 @@ _TAG = "jaxopt_fuse"
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Outcome:
-    """The graph of each argument object after the call, if more than variables' values changed."""
+    """What happened to the argument objects besides their variables' values.
 
-    graphdefs: tuple[Any, ...] | None
+    Attributes:
+      graphdefs: The graph of each, if that changed and the caller is to see it.
+      variables: Failing that, the structure of each variable whose metadata changed, by the
+        position of its object and its own.
+    """
+
+    graphdefs: tuple[Any, ...] | None = None
+    variables: tuple[tuple[int, int, Any], ...] = ()
 
 
 def purify(step: Step) -> Step:
@@ -36,6 +52,8 @@ def purify(step: Step) -> Step:
 
     @mimic(step.fun)
     def pure(*args: Any, **kwargs: Any) -> Any:
+        if not step.options.updates_graphs:
+            return _run_on_variables(step, Arguments(args, kwargs))
         with flax_nnx().update_context(_TAG):
             return _run_thawed(step, Arguments(args, kwargs))
 
@@ -48,7 +66,7 @@ def purify(step: Step) -> Step:
 def freeze(step: Step, call: Arguments) -> Arguments:
     """`call` as `purify(step)` takes it. The objects are not touched."""
     with flax_nnx().split_context() as context:
-        return _freeze_arguments(Freezer(context), step, call)
+        return _freeze_arguments(Freezer(context, step.options.mode), step, call)
 
 
 def call_with_objects(step: Step, call: Arguments, pure: Callable[..., Any]) -> Any:
@@ -56,18 +74,27 @@ def call_with_objects(step: Step, call: Arguments, pure: Callable[..., Any]) -> 
     nnx = flax_nnx()
     with nnx.update_context(_TAG):
         with nnx.split_context(_TAG) as context:
-            freezer = Freezer(context)
+            freezer = Freezer(context, step.options.mode)
             frozen = _freeze_arguments(freezer, step, call)
         states, outcome, result = frozen.apply(pure)
         if outcome.graphdefs is None:
-            for variables, state in zip(freezer.holders, states, strict=True):
-                for variable, value in zip(variables, state.values, strict=True) if state else ():
-                    variable.set_raw_value(value)
+            _assign(freezer.holders, states, outcome)
             return result
         with nnx.merge_context(_TAG, False) as context:
             for graphdef, old, new in zip(outcome.graphdefs, freezer.frozen, states, strict=True):
                 context.unflatten(graphdef, list((new or old).values))
             return thaw(context, result)
+
+
+def _assign(holders: Sequence[Sequence[Any]], states: Sequence[Any], outcome: _Outcome) -> None:
+    variable = flax_nnx().Variable
+    for held, state in zip(holders, states, strict=True):
+        for holder, value in zip(held, state.values, strict=True) if state else ():
+            if isinstance(holder, variable) and not holder.ref:
+                holder.set_raw_value(value)
+    for index, position, structure in outcome.variables:
+        holder = holders[index][position]
+        holder.update_from_state(structure.unflatten(jax.tree.leaves(holder)))
 
 
 def copy_objects(step: Step, call: Arguments) -> Arguments:
@@ -81,11 +108,12 @@ def copy_objects(step: Step, call: Arguments) -> Arguments:
 class _Thawed:
     """An argument object inside the trace, and what it held before the user's function ran."""
 
+    name: str
     node: Any
     outline: Outline
     before: tuple[list[Any], Any]
     rule: Any
-    is_donated: bool
+    always_returns: bool  # because its old arrays are donated, or are to be placed anew
 
     def state(self, now: Frozen) -> Frozen | None:
         """What the caller needs in order to bring its own object up to date."""
@@ -93,7 +121,7 @@ class _Thawed:
             return now
         (old, structure), (new, treedef) = self.before, jax.tree.flatten(list(now.values))
         is_same = treedef == structure and all(map(operator.is_, old, new))
-        return None if is_same and not self.is_donated else Frozen(self.outline, now.values)
+        return None if is_same and not self.always_returns else Frozen(self.outline, now.values)
 
     def kept_its_graph(self, now: Frozen) -> bool:
         return now.outline.graphdef == self.outline.graphdef.with_same_outer_index()
@@ -102,11 +130,10 @@ class _Thawed:
 def _run_thawed(step: Step, frozen: Arguments) -> tuple[list[Frozen | None], _Outcome, Any]:
     with flax_nnx().merge_context(_TAG, True) as context:
         call = _map_dynamic(step, frozen, lambda _, tree: thaw(context, tree))
-    objects = list(_find_thawed(step, frozen, call))
-    # Only objects can be changed in place, not the lists and dictionaries around them.
+    objects = _find_thawed(step, frozen, call)
     result = call_guarded(step.fun, call, step.named(call), may_change=is_whole)
     with flax_nnx().split_context(_TAG) as context:
-        freezer = Freezer(context)
+        freezer = Freezer(context, step.options.mode)
         pairs = [(thawed, freezer.one(thawed.node, thawed.rule)) for thawed in objects]
         result = freezer.tree(result, step.options.jax_options.get("out_shardings"))
     only_values_changed = (
@@ -115,20 +142,58 @@ def _run_thawed(step: Step, frozen: Arguments) -> tuple[list[Frozen | None], _Ou
         and all(thawed.kept_its_graph(now) for thawed, now in pairs)
     )
     graphdefs = None if only_values_changed else tuple(now.outline.graphdef for _, now in pairs)
-    return [thawed.state(now) for thawed, now in pairs], _Outcome(graphdefs), result
+    states = [thawed.state(now) for thawed, now in pairs]
+    return states, _Outcome(graphdefs), result
 
 
-def _find_thawed(step: Step, frozen: Arguments, call: Arguments) -> Iterator[_Thawed]:
+def _run_on_variables(step: Step, frozen: Arguments) -> tuple[list[Frozen | None], _Outcome, Any]:
+    """Without graph updates. Objects in the result are left to be frozen as new ones."""
+    nnx, mode = flax_nnx(), step.options.mode
+    with nnx.merge_context() as context:
+        call = _map_dynamic(step, frozen, lambda _, tree: thaw(context, tree))
+    objects = _find_thawed(step, frozen, call)
+    with nnx.split_context() as context:
+        freezer = Freezer(context)
+        for thawed in objects:
+            freezer.one(thawed.node, None)
+    before: list[list[Any]] = [list(map(jax.tree.structure, held)) for held in freezer.holders]
+    require_no_aliases(mode, step.named(call))
+    result = call_guarded(step.fun, call, step.named(call), may_change=is_whole)
+    require_no_aliases(mode, step.named(call), result)
+    states = [
+        thawed.state(Frozen(thawed.outline, list(map(value_of, held))))
+        for thawed, held in zip(objects, freezer.holders, strict=True)
+    ]
+    changed = tuple(
+        (index, position, structure)
+        for index, held in enumerate(freezer.holders)
+        for position, structure in enumerate(map(jax.tree.structure, held))
+        if before[index][position] != structure
+    )
+    return list(map(_without_refs, states)), _Outcome(variables=changed), result
+
+
+def _without_refs(state: Frozen | None) -> Frozen | None:
+    """A `jax.Ref` cannot be returned, and has been changed in place anyway."""
+    return jax.tree.map(lambda leaf: None if isinstance(leaf, jax.Ref) else leaf, state)
+
+
+def _find_thawed(step: Step, frozen: Arguments, call: Arguments) -> list[_Thawed]:
     static_keys, donated = step.static_keys(call), step.donated_by_hand(call)
-    prefixes = _argument_shardings(step, call)
+    prefixes, found = _argument_shardings(step, call), []
     for (key, tree), given in zip(call.items(), frozen.values(), strict=True):
         if key in static_keys or not any(map(is_frozen, nodes(given))):
             continue
-        rules = broadcast(prefixes.get(key), tree)
-        for node, old, rule in zip(nodes(tree), nodes(given), rules, strict=True):
+        rules, parts = broadcast(prefixes.get(key), tree), jax.tree.leaves_with_path(tree, is_whole)
+        for (path, node), old, rule in zip(parts, nodes(given), rules, strict=True):
             if is_frozen(old):
+                name = step.signature.name(key) + jax.tree_util.keystr(path)
                 before = jax.tree.flatten(list(old.values))
-                yield _Thawed(node, old.outline, before, rule, key in donated)
+                always = key in donated or (rule is not None and step.options.updates_graphs)
+                found.append(_Thawed(name, node, old.outline, before, rule, always))
+    if step.options.mode is not None and step.options.sets_shardings:
+        require_one_sharding_each((x.name, x.node, x.rule) for x in found)
+    return found
 
 
 def _freeze_arguments(freezer: Freezer, step: Step, call: Arguments) -> Arguments:

@@ -10,38 +10,44 @@ from jax.tree_util import PyTreeDef
 from jaxopt_fuse._step.call.shardings import is_none, is_rule
 from jaxopt_fuse._step.call.static import show_statics
 from jaxopt_fuse._step.objects.frozen import Frozen, Outline, is_frozen, is_state
+from jaxopt_fuse._step.objects.modes import Mode
 
 
-def holds_objects(trees: Iterable[Any]) -> bool:
+def holds_objects(trees: Iterable[Any], mode: Mode | None = None) -> bool:
     nnx = sys.modules.get("flax.nnx")
     if nnx is None:
         return False
     objects = nnx.Pytree, nnx.Variable
-    ends = *objects, nnx.State
+    ends = *objects, nnx.State, Frozen
     nodes = jax.tree.leaves(trees, is_leaf=lambda node: isinstance(node, ends))
+    if mode is Mode.GRAPH and any(isinstance(node, jax.Ref) for node in nodes):
+        return True
     return any(issubclass(kind, objects) for kind in set(map(type, nodes)))
 
 
 class Freezer:
-    """Freezes objects in turn. `holders` has the variables and bare arrays of each of `frozen`."""
+    """Freezes objects in turn. `holders` has the variables and bare arrays of each of `frozen`.
 
-    def __init__(self, context: Any, *, are_new: bool = False) -> None:
+    In `Mode.GRAPH` a bare `jax.Ref` is an object too, as it is to flax, and so can be returned.
+    """
+
+    def __init__(self, context: Any, mode: Mode | None = None, *, are_new: bool = False) -> None:
         self._context = context
+        self._mode = mode
         self._are_new = are_new
         self.frozen: list[Frozen] = []
         self.holders: list[Sequence[Any]] = []
 
     def tree(self, tree: Any, prefix: Any) -> Any:
         parts, treedef = _flatten(tree, is_whole)
-        if not any(map(_is_object, parts)):
+        if not any(map(self._takes, parts)):
             return tree
         pairs = zip(parts, broadcast(prefix, tree), strict=True)
-        return treedef.unflatten(self.one(x, rule) if _is_object(x) else x for x, rule in pairs)
+        return treedef.unflatten(self.one(x, rule) if self._takes(x) else x for x, rule in pairs)
 
     def one(self, node: Any, rule: Any) -> Frozen:
         graphdef, state = self._context.flatten(node)
-        variable = flax_nnx().Variable
-        values = [x.get_raw_value() if isinstance(x, variable) else x for x in state.leaves]
+        values = list(map(value_of, state.leaves))
         shardings = None
         if rule is not None:
             shardings = tuple(rule.map_prefix(*pair) if is_rule(rule) else rule for pair in state)
@@ -50,13 +56,21 @@ class Freezer:
         self.frozen.append(Frozen(outline, values))
         return self.frozen[-1]
 
+    def _takes(self, node: Any) -> bool:
+        return _is_object(node) or (self._mode is Mode.GRAPH and isinstance(node, jax.Ref))
 
-def thaw(context: Any, tree: Any) -> Any:
+
+def value_of(holder: Any) -> Any:
+    """What a variable holds. A bare array is its own value."""
+    return holder.get_raw_value() if isinstance(holder, flax_nnx().Variable) else holder
+
+
+def thaw(context: Any, tree: Any, wanted: Callable[[Any], bool] = is_frozen) -> Any:
     parts, treedef = _flatten(tree, is_frozen)
-    if not any(map(is_frozen, parts)):
+    if not any(map(wanted, parts)):
         return tree
     return treedef.unflatten(
-        context.unflatten(x.outline.graphdef, list(x.values)) if is_frozen(x) else x for x in parts
+        context.unflatten(x.outline.graphdef, list(x.values)) if wanted(x) else x for x in parts
     )
 
 
@@ -69,7 +83,7 @@ def freeze_new(result: Any, out_shardings: Any) -> Any:
 
 
 def holds_new(tree: Any) -> bool:
-    return any(is_frozen(x) and x.outline.is_new for x in jax.tree.leaves(tree, is_frozen))
+    return any(map(_is_new, jax.tree.leaves(tree, is_frozen)))
 
 
 def reveal(result: Any) -> Any:
@@ -78,7 +92,7 @@ def reveal(result: Any) -> Any:
     if not holds_new(result):
         return result
     with flax_nnx().merge_context() as context:
-        return thaw(context, result)
+        return thaw(context, result, _is_new)
 
 
 def broadcast(prefix: Any, tree: Any) -> list[Any]:
@@ -100,6 +114,10 @@ def is_whole(node: Any) -> bool:
 def flax_nnx() -> Any:
     """Whoever has made an nnx object has imported the module."""
     return sys.modules["flax.nnx"]
+
+
+def _is_new(node: Any) -> bool:
+    return is_frozen(node) and node.outline.is_new
 
 
 def _is_object(node: Any) -> bool:

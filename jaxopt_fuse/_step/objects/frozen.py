@@ -16,7 +16,7 @@ class Outline:
       graphdef: Flax's account of it, in which a part shared with an earlier object is a reference.
       paths: Where each value is in the object.
       shardings: Where `in_shardings` or `out_shardings` puts each value, if either is given.
-      is_new: Whether the function made it, and took no object that it could share a part with.
+      is_new: Whether the function made it, and it can share no part with an argument.
     """
 
     graphdef: Any
