@@ -4,20 +4,21 @@
 # have axes of length one, which broadcast.
 ELEMENTWISE = frozenset(
     """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp clz complex conj
-    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
-    imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg nextafter not
-    one_minus_square or population_count pow real reduce_precision rem round rsqrt select_n
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient
-    sub tan tanh xor
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
+    digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt imag
+    integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mul mulhi
+    ne neg nextafter not one_minus_square or polynomial population_count pow real reduce_precision
+    rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh
+    sinpi sqrt square stop_gradient sub tan tanh tanpi xor
     """.split()  # noqa: SIM905
 )
 
 # Those of them that take a processor about a cycle.
 ARITHMETIC = frozenset(
     """
-    abs add add_any and clamp convert_element_type copy eq ge gt le lt max min mul ne neg not or
-    select_n sign square stop_gradient sub xor
+    abs add add_any and clamp convert_element_type copy eq eq_to fmuladd ge gt le le_to lt lt_to max
+    min mul ne neg not or select_n sign square stop_gradient sub xor
     """.split()  # noqa: SIM905
 )
 
@@ -70,9 +71,16 @@ LINEAR = (
 # These fuse into their readers, so computing one again beats storing it.
 CHEAP = ELEMENTWISE | REARRANGING | {"bitcast_convert_type", "empty", "empty2", "name", "pvary"}
 
+SCATTERS = frozenset({"scatter", *(f"scatter-{op}" for op in ("add", "max", "min", "mul", "sub"))})
+
+# Elementwise too, but each sums a series or iterates, and so is too costly to repeat.
+ITERATIVE = frozenset(
+    "igamma igamma_grad_a igammac polygamma regularized_incomplete_beta zeta".split()  # noqa: SIM905
+)
+
 # These may run in another order, in another loop, or for all steps at once. The others among them
 # are costly: each needs a kernel of its own.
-MOVABLE = PURE | CHEAP | SHARD_SUMS | RELABELLING | {"scatter", "scatter-add", "sort", "top_k"}
+MOVABLE = PURE | CHEAP | SHARD_SUMS | RELABELLING | SCATTERS | ITERATIVE | {"sort", "top_k"}
 
 CONTROL_FLOW = frozenset({"cond", "scan", "while"})
 
@@ -88,10 +96,14 @@ CALLS = frozenset(
 # has no `dropout_rate`: a vendor's kernel draws that mask from a counter of its own.
 REPEATABLE = MOVABLE | frozenset(
     """
-    all_gather axis_index cholesky cumlogsumexp custom_linear_solve custom_partitioning
-    custom_vmap_call dot_product_attention_bwd_wrapper dot_product_attention_fp8_bwd_wrapper
-    dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd_wrapper fft lu
-    optimization_barrier platform_index pmax pmin ppermute reduce_window_max reduce_window_min
-    reduce_window_sum scaled_matmul_wrapper scatter_add triangular_solve
+    all_gather all_to_all approx_top_k axis_index cholesky cholesky_update cumlogsumexp
+    custom_linear_solve custom_partitioning custom_vmap_call dot_product_attention_bwd_wrapper
+    dot_product_attention_fp8_bwd_wrapper dot_product_attention_fp8_fwd_wrapper
+    dot_product_attention_fwd_wrapper eig eigh fft geqp3 geqrf hessenberg householder_product lu
+    lu_pivots_to_permutation optimization_barrier ormqr platform_index pmax pmin ppermute qr
+    ragged_all_to_all random_gamma reduce reduce_window reduce_window_max reduce_window_min
+    reduce_window_sum rng_bit_generator scaled_matmul_wrapper scatter_add schur
+    select_and_gather_add select_and_scatter select_and_scatter_add svd symmetric_product
+    triangular_solve tridiagonal tridiagonal_solve
     """.split()  # noqa: SIM905
 )
