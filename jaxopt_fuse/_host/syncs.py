@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxopt_fuse._host.warn import package_of
+
 _ARRAY_READS = {
     "__float__": "float",
     "__int__": "int",
@@ -88,7 +90,7 @@ def find_syncs() -> Iterator[Syncs]:
         ['float']
     """
     opener = sys._getframe(2)  # above this generator and contextlib's __enter__
-    listener = _Listener(Syncs(), _package_of(opener))
+    listener = _Listener(Syncs(), package_of(opener))
     with _wrappers:
         _thread.listeners += (listener,)
         try:
@@ -163,17 +165,13 @@ def _is_device_value(x: object) -> bool:
 def _user_frame(reader: FrameType, user_package: str) -> FrameType:
     """The innermost frame of the user's own code, so that `logging` or tqdm isn't blamed."""
     for frame, _ in traceback.walk_stack(reader):
-        if _package_of(frame) == user_package or not _is_library(frame):
+        if package_of(frame) == user_package or not _is_library(frame):
             return frame
     return reader
 
 
 def _is_library(frame: FrameType) -> bool:
-    package = _package_of(frame)
+    package = package_of(frame)
     if package in _NEVER_THE_USER or package in sys.stdlib_module_names:
         return True
     return not _INSTALL_FOLDERS.isdisjoint(frame.f_code.co_filename.split(os.sep))
-
-
-def _package_of(frame: FrameType) -> str:
-    return frame.f_globals.get("__name__", "").partition(".")[0]

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
+from jaxopt_fuse._host.warn import is_called_by
+from jaxopt_fuse._optim.transformation import inner_field
 from jaxopt_fuse._packing.layout import Layout
 from jaxopt_fuse._packing.packed import Packed, assemble, is_packed, plain_leaves
 
@@ -29,6 +31,15 @@ class LossScaleState(NamedTuple):
     counts: dict[str, jax.Array]
     inner_state: Any
 
+    def __getattr__(self, name: str) -> Any:
+        return inner_field(self, name)
+
+    def __repr__(self) -> str:
+        """Optax quotes a state when it finds a key twice, as it does `scale` for a plateau."""
+        fields = ", ".join(f"{name}={value!r}" for name, value in self._asdict().items())
+        fix = " (to leave out the loss scaler's own fields, pass state.inner_state)"
+        return f"LossScaleState({fields}){fix if is_called_by('optax') else ''}"
+
 
 class LossScaleStatus(NamedTuple):
     """What `loss_scale_status` returns. `MetricLog` knows it by the last two names."""
@@ -37,6 +48,12 @@ class LossScaleStatus(NamedTuple):
     skipped: jax.Array
     total_skipped: jax.Array
     stuck: jax.Array
+
+
+for _kind in LossScaleState, LossScaleStatus:
+    jax.export.register_namedtuple_serialization(
+        _kind, serialized_name=f"jaxopt_fuse.{_kind.__name__}"
+    )
 
 
 def loss_scale_status(opt_state: Any) -> LossScaleStatus:

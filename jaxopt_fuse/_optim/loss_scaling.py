@@ -193,7 +193,8 @@ def _zero_if(overflow: jax.Array, update: jax.Array) -> jax.Array:
 
 
 def _all_finite(tree: Any) -> jax.Array:
-    flags = [jnp.isfinite(x).all() for x in jax.tree.leaves(tree) if x.dtype != jax.dtypes.float0]
+    leaves = [x for x in jax.tree.leaves(tree) if jax.typeof(x).dtype != jax.dtypes.float0]
+    flags = [jnp.isfinite(x).all() for x in leaves]
     return functools.reduce(jnp.logical_and, flags) if flags else jnp.bool_(True)
 
 

@@ -60,6 +60,21 @@ def serve_tree_map_params(params: Any) -> None:
     _assign(frame, state=mapped, f=_keep, rest=(), transform_non_params=None, is_leaf=None)
 
 
+def skip_gaps_in_tree_map_params(params: Any) -> None:
+    """If `params` is the placeholder of such a call, have it pass over each `MaskedNode`.
+
+    The further trees have a leaf in that place, so the call would fail.
+    """
+    frame = None if jax.tree.leaves(params) else _find_call()
+    call = {} if frame is None else dict(frame.f_locals)
+    if frame is not None and call.keys() >= _ARGUMENTS and call["rest"] and not call["is_leaf"]:
+        _assign(frame, f=lambda x, *rest: x if _is_gap(x) else call["f"](x, *rest), is_leaf=_is_gap)
+
+
+def _is_gap(node: Any) -> bool:
+    return isinstance(node, optax.MaskedNode)
+
+
 def _keep(leaf: Any) -> Any:
     return leaf
 
@@ -86,14 +101,11 @@ def _open_part(part: Packed) -> Any:
     """The plain tree of `part`, whose buckets may have been replaced by shapes or shardings."""
     layout = part._layout
     buckets = part._arrays[: len(layout.buckets)]
-    if all(map(_is_array, buckets)):
+    if all(_is_array(held) or isinstance(held, jax.ShapeDtypeStruct) for held in buckets):
         return open_tree(part)
     leaves = dict(zip(layout.loose, part._arrays[len(buckets) :], strict=True))
     for bucket, held in zip(layout.buckets, buckets, strict=True):
-        for member in bucket.members:
-            leaves[member] = held
-            if isinstance(held, jax.ShapeDtypeStruct):
-                leaves[member] = held.update(shape=(*held.shape[:-1], *layout.shapes[member]))
+        leaves.update(dict.fromkeys(bucket.members, held))
     return layout.treedef.unflatten(leaves[index] for index in range(len(leaves)))
 
 

@@ -7,13 +7,22 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxopt_fuse._optim.transformation import require_transformation
+from jaxopt_fuse._optim.map_params import skip_gaps_in_tree_map_params
+from jaxopt_fuse._optim.transformation import inner_field, require_transformation
 from jaxopt_fuse._packing.api import open_tree
 
 
 class MasterWeightsState(NamedTuple):
     master: optax.Params  # a float32 array for each half-precision parameter, else a MaskedNode
     inner_state: optax.OptState
+
+    def __getattr__(self, name: str) -> Any:
+        return inner_field(self, name)
+
+
+jax.export.register_namedtuple_serialization(
+    MasterWeightsState, serialized_name="jaxopt_fuse.MasterWeightsState"
+)
 
 
 def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -36,6 +45,7 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
     inner = require_transformation(tx, "master_weights")
 
     def init(params: optax.Params) -> MasterWeightsState:
+        skip_gaps_in_tree_map_params(params)
         params = open_tree(params)
         wide = jax.tree.map(_widen, params)
         return MasterWeightsState(_only_for_halves(params, wide), inner.init(wide))

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxopt_fuse._packing.buffers import copy_leaf, require_alive, require_untied
+from jaxopt_fuse._packing.edits import as_members
 from jaxopt_fuse._packing.layout import DEFAULT_MAX_LEAF_SIZE, make_layout
 from jaxopt_fuse._packing.mismatch import require_same_structure
 from jaxopt_fuse._packing.packed import (
@@ -14,8 +15,8 @@ from jaxopt_fuse._packing.packed import (
     is_packed,
     open_tree,
     pack_leaves,
+    warn_of_lost_writes,
 )
-from jaxopt_fuse._packing.serialization import register_with_flax
 
 Tree = TypeVar("Tree")
 
@@ -28,7 +29,8 @@ def pack(tree: Any, *, max_leaf_size: int = DEFAULT_MAX_LEAF_SIZE, like: Any = N
     partitioned over devices, PRNG keys or not arrays keep a place of their own.
 
     Args:
-      tree: Any pytree. It stays valid, and shares no buffer with the result.
+      tree: Any pytree. It stays valid, and shares no buffer with the result. Leaves that are
+        `jax.ShapeDtypeStruct`s are laid out as their arrays would be.
       max_leaf_size: Leaves with more elements than this are left alone.
       like: A tree of the same structure, packed wholly or in parts, whose layout is to be used.
         `pack(state, like=fuse(tx).init(params))` turns the state of `tx` into that of `fuse(tx)`.
@@ -66,6 +68,7 @@ def unpack(tree: Any) -> Any:
         if not is_packed(node):
             return node
         require_alive(node, f"tree{jax.tree_util.keystr(path)}")
+        warn_of_lost_writes(node)
         treedef = node._layout.treedef
         return treedef.unflatten(copied_leaves(node, range(treedef.num_leaves)))
 
@@ -92,7 +95,6 @@ def holds_packed(tree: Any) -> bool:
 
 def pack_tree(plain: Any, max_leaf_size: int = DEFAULT_MAX_LEAF_SIZE) -> Packed:
     """`pack` without copies, of a tree that holds no `Packed`."""
-    register_with_flax()
     leaves, treedef = jax.tree.flatten(plain)
     return pack_leaves(make_layout(treedef, leaves, max_leaf_size), leaves)
 
@@ -104,7 +106,8 @@ def pack_like(plain: Any, like: Any, name: str = "tree") -> Any:
     def pack_node(path: Any, model: Any, part: Any) -> Any:
         if not is_packed(model):
             return part
-        layout, leaves = model._layout, jax.tree.leaves(part)
+        layout = model._layout
+        leaves = as_members(layout, jax.tree.leaves(part))
         index = layout.misfit(leaves)
         if index is not None:
             where = jax.tree_util.keystr((*path, *layout.paths[index]))

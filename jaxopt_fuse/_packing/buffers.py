@@ -30,6 +30,14 @@ def as_shape(leaf: Any) -> Any:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
 
+def reshaped(shape: jax.ShapeDtypeStruct, dimensions: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    """A bucket's shape from that of a member, or the reverse: replicated on the same devices."""
+    sharding = shape.sharding
+    if isinstance(sharding, jax.NamedSharding) and not any(sharding.spec):
+        sharding = sharding.update(spec=jax.P())
+    return jax.ShapeDtypeStruct(dimensions, shape.dtype, sharding=sharding)
+
+
 def copy_leaf(leaf: Any) -> Any:
     """`leaf` in a buffer of its own, with its type and placement."""
     if isinstance(leaf, np.ndarray):

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef, default_registry, keystr
 
+from jaxopt_fuse._packing.layout import Layout
+
 
 class Copy:
     """A part of a packed tree that has been handed out as `name`, and what it held then."""
@@ -63,8 +65,15 @@ def replace_parts(tree: Any, parts: Mapping[str, Any]) -> Any:
     return dataclasses.replace(new, **statics) if statics else new
 
 
-def as_member(leaf: Any, dtype: np.dtype) -> Any:
-    """A Python number, or another weakly typed value, takes on the `dtype` of its bucket."""
+def as_members(layout: Layout, leaves: list[Any]) -> list[Any]:
+    """`leaves`, in which a Python number or other weak value takes on the dtype of its bucket."""
+    dtypes = {member: bucket.dtype for bucket in layout.buckets for member in bucket.members}
+    return [_as_member(x, dtypes[i]) if i in dtypes else x for i, x in enumerate(leaves)]
+
+
+def _as_member(leaf: Any, dtype: np.dtype) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf
     is_weak = type(leaf) in (int, float, complex) or getattr(leaf, "weak_type", False)
     if is_weak and jnp.result_type(leaf, dtype) == dtype:
         return jnp.asarray(leaf, dtype)

@@ -22,6 +22,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxopt_fuse._ir import is_split, may_be_partitioned
+from jaxopt_fuse._packing.buffers import placement_of
 from jaxopt_fuse._packing.flat import MAX_OPERANDS
 from jaxopt_fuse._packing.roles import find_roles
 
@@ -35,6 +36,8 @@ DEFAULT_MAX_LEAF_SIZE = 2**22
 _SMALL_LEAF = 2**16
 _SMALL_BUCKET = 2**22
 _LARGE_BUCKET = 2**26
+
+_ARRAYS = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +83,15 @@ class Layout:
             *(f"{bucket.dtype.name}-{digest(bucket.members)}" for bucket in self.buckets),
             *(f"{re.sub(r'[^A-Za-z0-9]', '_', names[i])[-60:]}-{digest([i])}" for i in self.loose),
         )
+
+    @functools.cached_property
+    def has_optimizer_state(self) -> bool:
+        """Whether the tree holds one of optax's states, whose fields optax finds by name."""
+        parts = [self.treedef]
+        for part in parts:
+            parts += part.children()
+        kinds = {(part.node_data() or (object,))[0] for part in parts}
+        return any(x.__module__.startswith("optax.") and "State" in x.__name__ for x in kinds)
 
     def shapes_of(self, bucket: Bucket) -> tuple[Shape, ...]:
         return tuple(self.shapes[member] for member in bucket.members)
@@ -188,7 +200,7 @@ def _can_pack(leaf: Any, max_leaf_size: int) -> bool:
 
 
 def _has_packable_dtype(leaf: Any) -> bool:
-    if not isinstance(leaf, jax.Array | np.ndarray) or not isinstance(leaf.dtype, np.dtype):
+    if not isinstance(leaf, _ARRAYS) or not isinstance(leaf.dtype, np.dtype):
         return False
     return (
         (jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool)
@@ -204,12 +216,19 @@ def _placement(leaf: Any) -> Hashable | None:
         if is_split(aval) or may_be_partitioned(aval):
             return None
         return aval.manual_axis_type, aval.memory_space
-    if isinstance(leaf, np.ndarray):
+    sharding = placement_of(leaf)
+    if sharding is None:
         return "default"
-    sharding = leaf.sharding
+    mesh = getattr(sharding, "mesh", None)
+    if isinstance(mesh, jax.sharding.AbstractMesh):  # as `jax.eval_shape` gives, with no devices
+        return None if is_split(jax.typeof(leaf)) else (mesh, jax.typeof(leaf).memory_space)
     if not sharding.is_fully_replicated:
         return None
-    if not leaf.committed:
-        return "default"
     memory = sharding.memory_kind, jax.typeof(leaf).memory_space
-    return getattr(sharding, "mesh", None), frozenset(sharding.device_set), memory
+    return mesh, frozenset(sharding.device_set), memory
+
+
+def restore_layout(treedef: PyTreeDef, shapes: Iterable[Any], buckets: Iterable[Any]) -> Layout:
+    """The layout with these lists for shapes, and these pairs of a dtype's name and members."""
+    made = tuple(Bucket(jnp.dtype(dtype), tuple(members)) for dtype, members in buckets)
+    return _intern(treedef, tuple(map(tuple, shapes)), made)

@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 import functools
+import math
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 
-from jaxopt_fuse._host.warn import warn_caller
+from jaxopt_fuse._host.warn import is_called_by, package_of, warn_caller
 from jaxopt_fuse._ir import may_be_partitioned
-from jaxopt_fuse._packing import flat
-from jaxopt_fuse._packing.buffers import copy_leaf, in_own_memory, require_alive
-from jaxopt_fuse._packing.edits import Copy, as_member, replace_parts
+from jaxopt_fuse._packing import flat, serialization
+from jaxopt_fuse._packing.buffers import copy_leaf, in_own_memory, require_alive, reshaped
+from jaxopt_fuse._packing.edits import Copy, as_members, replace_parts
 from jaxopt_fuse._packing.layout import DEFAULT_MAX_LEAF_SIZE, Layout, make_layout
 
 _join = jax.jit(flat.join, static_argnums=1)
 _cut = jax.jit(flat.cut, static_argnums=1)
 
+_FIX = (
+    "a Packed shows its flat buffers, not its fields: pass jaxopt_fuse.unpack(tree), or make the "
+    "call under jaxopt_fuse.jit. jaxopt_fuse.pack(changed, like=tree) packs a result again"
+)
 
-class Packed:
+
+class _NamesTheFix(type):
+    def __repr__(cls) -> str:
+        """JAX quotes the classes of two trees that don't match."""
+        is_in_an_error = package_of(sys._getframe(1)) == "jax"
+        return f"{super().__repr__()} ({_FIX})" if is_in_an_error else super().__repr__()
+
+
+class Packed(metaclass=_NamesTheFix):
     """A pytree whose small leaves live in a few flat buffers. `pack` makes one.
 
     Its own leaves are those buffers, followed by the leaves that were left alone. Inside `jit` a
@@ -54,6 +68,12 @@ class Packed:
 
     def __contains__(self, key: Any) -> bool:
         return key in _skeleton(self)
+
+    def __len__(self) -> int:
+        return len(_skeleton(self))
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Any:
         return (_hand_out(self, f"packed[{i}]", part) for i, part in enumerate(_skeleton(self)))
@@ -95,7 +115,8 @@ class Packed:
         layout = self._layout
         kind = (layout.treedef.node_data() or (jax.Array,))[0].__name__
         counts = len(layout.shapes), len(layout.buckets), len(layout.loose)
-        return "Packed({}, leaves={}, buckets={}, loose={})".format(kind, *counts)
+        text = "Packed({}, leaves={}, buckets={}, loose={})".format(kind, *counts)
+        return f"{text} ({_FIX})" if is_called_by("optax") else text  # in an error
 
 
 def is_packed(node: Any) -> bool:
@@ -103,7 +124,12 @@ def is_packed(node: Any) -> bool:
 
 
 def assemble(layout: Layout, arrays: Iterable[Any]) -> Packed:
-    """The `Packed` that has these buckets and loose leaves."""
+    """The `Packed` that has these buckets and loose leaves. Pickles name this function."""
+    serialization.register_with_flax(Packed, _unflatten)
+    return _unflatten(layout, arrays)
+
+
+def _unflatten(layout: Layout, arrays: Iterable[Any]) -> Packed:
     packed = object.__new__(Packed)
     object.__setattr__(packed, "_layout", layout)
     object.__setattr__(packed, "_arrays", tuple(arrays))
@@ -116,8 +142,12 @@ def pack_leaves(layout: Layout, leaves: Sequence[Any]) -> Packed:
     buckets = []
     for bucket in layout.buckets:
         members = [leaves[member] for member in bucket.members]
-        join = functools.partial(_join, kept=len(layout.batch(bucket, leaves)))
-        buckets.append(in_own_memory(join, members))
+        batch = layout.batch(bucket, leaves)
+        if shapes := [x for x in members if isinstance(x, jax.ShapeDtypeStruct)]:
+            size = sum(map(math.prod, layout.shapes_of(bucket)))
+            buckets.append(reshaped(shapes[0], (*batch, size)))
+        else:
+            buckets.append(in_own_memory(functools.partial(_join, kept=len(batch)), members))
     loose = [leaves[index] for index in layout.loose]
     return assemble(layout, [*map(_keep_replicated, buckets), *loose])
 
@@ -145,6 +175,8 @@ def plain_leaves(packed: Packed, wanted: Iterable[int] | None = None) -> list[An
 
 
 def _cut_out(bucket: Any, shapes: Any) -> list[Any]:
+    if isinstance(bucket, jax.ShapeDtypeStruct):
+        return [reshaped(bucket, bucket.shape[:-1] + shape) for shape in shapes]
     return in_own_memory(lambda arrays: _cut(arrays[0], shapes), [bucket])
 
 
@@ -196,7 +228,7 @@ def _hand_out(packed: Packed, name: str, part: Any) -> Any:
     return copy.tree
 
 
-def _warn_of_lost_writes(packed: Packed) -> None:
+def warn_of_lost_writes(packed: Packed) -> None:
     copies = packed._copies
     object.__setattr__(packed, "_copies", ())
     if edit := next(filter(None, map(Copy.edit, copies)), None):
@@ -217,9 +249,7 @@ def _pack_again(packed: Packed, plain: Any) -> Packed:
     leaves, treedef = jax.tree.flatten(plain)
     old, layout = packed._layout, None
     if treedef == old.treedef:
-        for bucket in old.buckets:
-            for member in bucket.members:
-                leaves[member] = as_member(leaves[member], bucket.dtype)
+        leaves = as_members(old, leaves)
         layout = old.refit(leaves)
     layout = layout or make_layout(treedef, leaves, DEFAULT_MAX_LEAF_SIZE)
     for index in layout.loose:
@@ -247,13 +277,16 @@ def _call_method(packed: Packed, name: str, /, *args: Any, **kwargs: Any) -> Any
 
 def _flatten_with_keys(packed: Packed) -> tuple[list[tuple[Any, Any]], Layout]:
     arrays, layout = _flatten(packed)
+    if layout.has_optimizer_state and is_called_by("optax"):
+        warn_caller(f"optax cannot search this state, since {_FIX}.")
     return list(zip(map(jax.tree_util.DictKey, layout.keys), arrays, strict=True)), layout
 
 
 def _flatten(packed: Packed) -> tuple[tuple[Any, ...], Layout]:
     if packed._copies:
-        _warn_of_lost_writes(packed)
+        warn_of_lost_writes(packed)
     return packed._arrays, packed._layout
 
 
-jax.tree_util.register_pytree_with_keys(Packed, _flatten_with_keys, assemble, _flatten)
+jax.tree_util.register_pytree_with_keys(Packed, _flatten_with_keys, _unflatten, _flatten)
+serialization.register_with_export(Packed, assemble)

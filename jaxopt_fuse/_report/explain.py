@@ -6,8 +6,8 @@ from typing import Any, cast
 import jax
 
 from jaxopt_fuse._packing.api import open_tree
-from jaxopt_fuse._packing.buffers import is_concrete, require_alive
-from jaxopt_fuse._packing.packed import is_packed
+from jaxopt_fuse._packing.buffers import as_shape, require_alive
+from jaxopt_fuse._packing.packed import assemble, is_packed
 from jaxopt_fuse._report import measure as measuring
 from jaxopt_fuse._report.advice import advise
 from jaxopt_fuse._report.donation import find_donations
@@ -115,17 +115,10 @@ def _baseline(jitted: Jitted[..., Any], call: Arguments, *, will_run: bool) -> P
 def _unpack_shapes(tree: Any) -> Any:
     """`tree` unpacked, with shapes for the leaves of its buckets, so that it needs no memory."""
 
-    def open_node(node: Any) -> Any:
+    def without_buckets(node: Any) -> Any:
         if not is_packed(node):
             return node
-        layout, arrays = node._layout, node._arrays
-        leaves = dict(zip(layout.loose, arrays[len(layout.buckets) :], strict=True))
-        for bucket, array in zip(layout.buckets, arrays, strict=False):
-            is_placed = not is_concrete(array) or array.committed
-            sharding = getattr(array, "sharding", None) if is_placed else None
-            for member in bucket.members:
-                shape = array.shape[:-1] + layout.shapes[member]
-                leaves[member] = jax.ShapeDtypeStruct(shape, array.dtype, sharding=sharding)
-        return layout.treedef.unflatten(leaves[index] for index in range(len(leaves)))
+        count, arrays = len(node._layout.buckets), node._arrays
+        return assemble(node._layout, [*map(as_shape, arrays[:count]), *arrays[count:]])
 
-    return jax.tree.map(open_node, tree, is_leaf=is_packed)
+    return open_tree(jax.tree.map(without_buckets, tree, is_leaf=is_packed))
