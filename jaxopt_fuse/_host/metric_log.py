@@ -3,17 +3,16 @@
 import collections
 import numbers
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_fuse._host.batch import Batch, Chunk, Rows, join
 from jaxopt_fuse._host.syncs import unlisted
-from jaxopt_fuse._host.window import Column, Window
-
-Rows = dict[str, np.ndarray]
+from jaxopt_fuse._host.window import Column
 
 
 class MetricLog:
@@ -46,13 +45,14 @@ class MetricLog:
             raise ValueError(f"`every` must be a positive whole number of steps, not {every!r}.")
         if on_flush is not None and not callable(on_flush):
             raise TypeError(f"`on_flush` must be a function of the new rows, not {on_flush!r}.")
-        self._every = int(every)
         self._on_flush = on_flush
-        self._signature: object = None
+        self._signature: Hashable = None
         self._columns: list[Column] = []
-        self._window = Window(self._columns, self._every)
-        self._in_flight: collections.deque[Window] = collections.deque()
-        self._received: list[Rows] = []
+        self._columns_by_signature: dict[Hashable, list[Column]] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._batch = Batch(0, int(every))
+        self._in_flight: collections.deque[Batch] = collections.deque()
+        self._received: list[Chunk] = []
         self._delivering = False
         self._warned_stuck = False
 
@@ -73,24 +73,23 @@ class MetricLog:
         The values are copied, so a later call may donate them.
 
         Args:
-            metrics: A pytree of JAX arrays, NumPy arrays and Python numbers, with the same names
-                and shapes on every step.
+            metrics: A pytree of JAX arrays, NumPy arrays and Python numbers. A name may appear on
+                only some steps, but always with the same shape.
 
         Raises:
-            ValueError: If the names or shapes differ from the previous step's.
+            ValueError: If a metric had another shape before.
             TypeError: If a value is not a number or an array, or is being traced.
         """
         leaves, structure = jax.tree.flatten(metrics)
-        signature = (structure, [_type_of(leaf) for leaf in leaves])
+        signature = (structure, *map(_type_of, leaves))
         if signature != self._signature:
-            self._change_columns(_columns_of(metrics))
-            self._signature = signature
-        if self._window.is_full:  # an interrupt cut the previous call short
+            self._signature, self._columns = signature, self._find_columns(signature, metrics)
+        if self._batch.is_full:  # an interrupt cut the previous call short
             self._send()
-        self._window.append(leaves)
+        self._batch.append(self._columns, leaves)
         if self._in_flight:
             self._deliver(wait=False)
-        if self._window.is_full:
+        if self._batch.is_full:
             self._send()
 
     def flush(self) -> None:
@@ -100,31 +99,43 @@ class MetricLog:
 
     @property
     def history(self) -> Rows:
-        """Each metric over all flushed steps, as a NumPy array with steps as its leading axis.
+        """Each metric over the flushed steps that have it, with those as its leading axis.
 
         Nested names are joined with "/", and a metric with no name is called "value". Reading
         this waits for any transfer under way, but starts none.
         """
-        self._deliver(wait=True)
-        if len(self._received) > 1:
-            chunks = self._received
-            self._received = [{name: _join(chunks, name) for name in chunks[0]}]
-        return dict(self._received[0]) if self._received else {}
+        return dict(self._everything().rows)
 
-    def _change_columns(self, columns: list[Column]) -> None:
-        """Start a window of another layout, as when a Python 0 becomes an array."""
-        if self._signature is not None:
-            _check_same_metrics(self._columns, columns)
-        self._send()
-        self._columns = columns
-        self._window = Window(columns, self._every)
+    @property
+    def steps(self) -> Rows:
+        """For each metric, the step of each row of its `history`. The first `add` is step 0."""
+        return dict(self._everything().steps)
+
+    def _everything(self) -> Chunk:
+        self._deliver(wait=True)
+        if len(self._received) != 1:
+            self._received = [join(self._received)]
+        return self._received[0]
+
+    def _find_columns(self, signature: Hashable, metrics: Any) -> list[Column]:
+        if signature not in self._columns_by_signature:
+            columns = _columns_of(metrics)
+            for name, shape, _ in columns:
+                if self._shapes.get(name, shape) != shape:
+                    raise ValueError(
+                        f"Metric {name!r} had shape {self._shapes[name]} and now has shape "
+                        f"{shape}. Reduce or pad it to one shape."
+                    )
+            self._shapes.update((column.name, column.shape) for column in columns)
+            self._columns_by_signature[signature] = columns
+        return self._columns_by_signature[signature]
 
     def _send(self) -> None:
-        window, fresh = self._window, Window(self._columns, self._every)
-        if len(window):
-            window.start_transfer()
-            self._window = fresh
-            self._in_flight.append(window)
+        batch, fresh = self._batch, self._batch.following()
+        if not batch.is_empty:
+            batch.start_transfer()
+            self._batch = fresh
+            self._in_flight.append(batch)
 
     def _deliver(self, *, wait: bool) -> None:
         if self._delivering:  # `on_flush` is reading `history`
@@ -138,9 +149,10 @@ class MetricLog:
 
     def _receive_oldest(self) -> None:
         with unlisted():
-            rows = self._in_flight[0].read()
+            chunk = self._in_flight[0].read()
         del self._in_flight[0]
-        self._received.append(rows)
+        self._received.append(chunk)
+        rows = chunk.rows
         if self._on_flush is not None:
             self._on_flush({name: values.copy() for name, values in rows.items()})
         if not self._warned_stuck and _scale_is_stuck(rows):
@@ -185,26 +197,6 @@ def _check_loggable(name: str, leaf: Any) -> None:
         raise TypeError(f"Metric {name!r} is a PRNG key. Log jax.random.key_data(key) instead.")
     elif leaf.dtype != bool and jax.dtypes.itemsize_bits(leaf.dtype) < 8:
         raise TypeError(f"Metric {name!r} is {leaf.dtype}. Cast it to a dtype of 8 bits or more.")
-
-
-def _check_same_metrics(old: Sequence[Column], new: Sequence[Column]) -> None:
-    before = {column.name: column.shape for column in old}
-    after = {column.name: column.shape for column in new}
-    for name in before | after:
-        if name not in before or name not in after:
-            raise ValueError(
-                f"Metric {name!r} is {'missing' if name in before else 'new'} on this step. Every "
-                "step of a MetricLog has the same metrics; give occasional ones a log of their own."
-            )
-        if before[name] != after[name]:
-            raise ValueError(
-                f"Metric {name!r} had shape {before[name]} and now has shape {after[name]}. "
-                "Reduce or pad it to one shape."
-            )
-
-
-def _join(chunks: Sequence[Rows], name: str) -> np.ndarray:
-    return np.concatenate([chunk[name] for chunk in chunks])
 
 
 def _scale_is_stuck(rows: Rows) -> bool:

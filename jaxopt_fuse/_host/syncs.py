@@ -6,16 +6,18 @@ JAX's transfer guard is silent on CPU and knows nothing of waits, so for the len
 
 import collections
 import contextlib
+import inspect
 import linecache
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxopt_fuse._host.warn import package_of
 
@@ -32,9 +34,13 @@ _ARRAY_READS = {
     "__repr__": "print",
     "__format__": "print",
     "__array__": "asarray",
+    "__buffer__": "asarray",  # which NumPy prefers on a CPU
+    "__reduce__": "pickle",
     "block_until_ready": "block_until_ready",
 }
-_JAX_READS = ("device_get", "block_until_ready")
+_JAX_READS = ("device_get", "block_until_ready", "effects_barrier")
+# Before Python 3.12 there is no `__buffer__` to wrap. JAX reads a boolean index with the last two.
+_NUMPY_READS = ("array", "asarray", "asanyarray", "nonzero", "where")
 _NEVER_THE_USER = ("jax", "jaxlib", "numpy", "jaxopt_fuse")
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
@@ -76,8 +82,9 @@ def find_syncs() -> Iterator[Syncs]:
     """List the host reads that this thread makes inside a `with` block.
 
     It sees `float(x)`, `int(x)`, `bool(x)`, `.item()`, `.tolist()`, printing and formatting,
-    `jax.device_get` and `block_until_ready`, on every backend. It does not see `np.asarray(x)`
-    on CPU, or callbacks inside a compiled function. Outside the block nothing is wrapped.
+    `np.asarray(x)`, boolean indexing, `jax.device_get`, `block_until_ready` and `effects_barrier`,
+    however they were imported, on every backend. It does not see callbacks inside a compiled
+    function. Outside the block nothing is wrapped.
 
     Yields:
         A list that grows by one `Sync`, with `.kind`, `.file` and `.line`, for each read.
@@ -133,29 +140,56 @@ class _Wrappers:
         with jax.ensure_compile_time_eval():
             array_type = type(jax.device_put(0))
         for name, kind in _ARRAY_READS.items():
-            self._wrap(array_type, name, kind)
+            if hasattr(array_type, name):
+                self._replace(array_type, name, _listed(getattr(array_type, name), kind))
+        if not hasattr(array_type, "__buffer__"):
+            for name in _NUMPY_READS:
+                self._replace(np, name, _listed(getattr(np, name), "asarray", _is_not_a_sequence))
         for name in _JAX_READS:
-            self._wrap(jax, name, name)
+            self._divert(inspect.unwrap(getattr(jax, name)), name)
 
-    def _wrap(self, owner: object, name: str, kind: str) -> None:
-        original = getattr(owner, name)
-        self._originals.append((owner, name, original))
-        setattr(owner, name, _listed(original, kind))
+    def _divert(self, function: Any, kind: str) -> None:
+        """Change the function itself, since the user may hold it under any name."""
+        original = FunctionType(
+            function.__code__, function.__globals__, None, function.__defaults__
+        )
+        original.__kwdefaults__ = defaults = function.__kwdefaults__
+        listed = {**(defaults or {}), "_listed_read": _listed(original, kind)}
+        self._replace(function, "__kwdefaults__", listed)
+        self._replace(function, "__code__", _diverted.__code__)
+
+    def _replace(self, owner: object, name: str, value: Any) -> None:
+        self._originals.append((owner, name, getattr(owner, name)))
+        setattr(owner, name, value)
 
 
 _wrappers = _Wrappers()
 
 
-def _listed(read: Callable[..., Any], kind: str) -> Callable[..., Any]:
+def _diverted(*args: Any, _listed_read: Callable[..., Any], **kwargs: Any) -> Any:
+    return _listed_read(*args, **kwargs)
+
+
+def _listed(
+    read: Callable[..., Any], kind: str, is_leaf: Callable[[Any], bool] | None = None
+) -> Callable[..., Any]:
     def listed_read(*args: Any, **kwargs: Any) -> Any:
-        if _thread.listeners and any(map(_is_device_value, jax.tree.leaves((args, kwargs)))):
+        if not _thread.listeners:
+            return read(*args, **kwargs)
+        with unlisted():  # one read is often built on another
+            result = read(*args, **kwargs)
+        given = [*args, *kwargs.values()]
+        if not given or any(map(_is_device_value, jax.tree.leaves(given, is_leaf))):
             for listener in _thread.listeners:
                 frame = _user_frame(sys._getframe(1), listener.package)
                 listener.syncs.append(Sync(kind, frame.f_code.co_filename, frame.f_lineno))
-        with unlisted():  # one read is often built on another
-            return read(*args, **kwargs)
+        return result
 
     return listed_read
+
+
+def _is_not_a_sequence(node: object) -> bool:
+    return not isinstance(node, list | tuple)
 
 
 def _is_device_value(x: object) -> bool:

@@ -1,4 +1,4 @@
-"""The metrics of consecutive steps, gathered on the device as rows of bytes in one buffer.
+"""The metrics of steps that log the same names, as rows of bytes in one buffer on the device.
 
 A metric may be donated by the very next call, so it has to be copied, and a copy is a dispatch.
 This module makes that dispatch as cheap as one can be: a single kernel that writes in place,
@@ -41,7 +41,7 @@ class Window:
         self._columns = columns
         self._row_bytes = sum(column.nbytes for column in columns)
         self._capacity = max(1, min(steps, MAX_WINDOW_BYTES // max(1, self._row_bytes)))
-        self._host_rows: list[list[np.ndarray]] = []
+        self._host_rows: list[tuple[int, list[np.ndarray]]] = []  # each with its step
         self._buffer: list[Any] = []  # empty until a row has values on a device
 
     def __len__(self) -> int:
@@ -51,7 +51,11 @@ class Window:
     def is_full(self) -> bool:
         return len(self._host_rows) == self._capacity
 
-    def append(self, leaves: Sequence[Any]) -> None:
+    @property
+    def steps(self) -> np.ndarray:
+        return np.array([step for step, _ in self._host_rows], np.int64)
+
+    def append(self, step: int, leaves: Sequence[Any]) -> None:
         """Queue a copy of one step's metrics, in the order of the columns."""
         on_host, on_device = [], []
         for column, leaf in zip(self._columns, leaves, strict=True):
@@ -62,7 +66,7 @@ class Window:
         if self._row_bytes:
             with _outside_any_mesh():
                 self._write(on_device)
-        self._host_rows.append(on_host)
+        self._host_rows.append((step, on_host))
 
     def start_transfer(self) -> None:
         for buffer in self._buffer:
@@ -76,7 +80,7 @@ class Window:
         """Wait for the transfer, and give each metric with steps as its leading axis."""
         steps = len(self)
         rows = np.asarray(self._buffer[0]) if self._buffer else np.empty((steps, 0), np.uint8)
-        host_columns = zip(*self._host_rows, strict=True)
+        host_columns = zip(*(row for _, row in self._host_rows), strict=True)
         metrics, start = {}, 0
         for column in self._columns:
             if column.dtype is None:

@@ -245,6 +245,33 @@ def test_bad_every(every):
         jf.MetricLog(every)
 
 
+def test_a_metric_may_appear_on_only_some_steps():
+    seen = []
+
+    def note(rows):
+        seen.append({name: log.steps[name][-len(x) :].tolist() for name, x in rows.items()})
+
+    with jf.MetricLog(every=4, on_flush=note) as log:
+        for step in range(9):
+            val = {"val": {"loss": jnp.float32(-step)}} if step in (1, 2, 8) else {}
+            log.add({"loss": None if step == 5 else jnp.float32(step), **val})
+    assert log.history["loss"].tolist() == log.steps["loss"].tolist() == [0, 1, 2, 3, 4, 6, 7, 8]
+    assert log.history["val/loss"].tolist() == [-1, -2, -8]
+    assert log.steps["val/loss"].tolist() == [1, 2, 8]
+    assert seen == [
+        {"loss": [0, 1, 2, 3], "val/loss": [1, 2]},
+        {"loss": [4, 6, 7]},
+        {"loss": [8], "val/loss": [8]},
+    ]
+
+
+def test_an_occasional_metric_keeps_its_shape():
+    log = jf.MetricLog()
+    log.add({"val": jnp.ones(2)}), log.add({"loss": 1.0})
+    with pytest.raises(ValueError, match=r"'val' had shape \(2,\)"):
+        log.add({"val": jnp.ones(3)})
+
+
 def test_bad_metrics_are_named_and_leave_the_log_usable():
     with pytest.raises(TypeError, match="`on_flush`"):
         jf.MetricLog(on_flush=3)
@@ -252,8 +279,6 @@ def test_bad_metrics_are_named_and_leave_the_log_usable():
         log.add({"a": jnp.ones(2)})
         for metrics, error, message in [
             ({"a": jnp.ones(3)}, ValueError, r"'a' had shape \(2,\)"),
-            ({"a": jnp.ones(2), "b": 1}, ValueError, "'b' is new"),
-            ({}, ValueError, "'a' is missing"),
             ({"a": "text"}, TypeError, "'a' is a str"),
             ({"a": jax.random.key(0)}, TypeError, "key_data"),
             ({"a": jnp.ones(2, jnp.int4)}, TypeError, "8 bits"),

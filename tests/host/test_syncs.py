@@ -1,10 +1,12 @@
 import logging
+import pickle
 import threading
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import block_until_ready, device_get, effects_barrier
 
 import jaxopt_fuse as jf
 
@@ -22,6 +24,12 @@ READS = [
     ("device_get", lambda x: jax.device_get({"a": x, "b": x})),
     ("block_until_ready", lambda x: x.block_until_ready()),
     ("block_until_ready", lambda x: jax.block_until_ready([x, x])),
+    ("block_until_ready", lambda x: block_until_ready([x, x])),
+    ("device_get", lambda x: device_get(x=[x, x])),
+    ("effects_barrier", lambda x: effects_barrier()),
+    ("asarray", lambda x: np.asarray(x)),
+    ("asarray", lambda x: np.array(x.astype(jnp.bfloat16))),
+    ("pickle", lambda x: pickle.loads(pickle.dumps(x))),
 ]
 
 
@@ -34,6 +42,23 @@ def test_each_read_is_listed_once_with_the_users_line(kind, read):
     assert str(result) == str(read(x))
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x[x > 1],
+        lambda x: x[None][:, x > 1],
+        lambda x: x.at[x > 1].get(),
+        lambda x: jnp.nonzero(x),
+        lambda x: jnp.unique(x),
+    ],
+)
+def test_a_result_whose_shape_depends_on_values_is_a_wait(read):
+    x = jnp.arange(4)
+    with jf.find_syncs() as syncs:
+        read(x)
+    assert {sync.line for sync in syncs} == {read.__code__.co_firstlineno}
+
+
 def test_a_loop_that_never_waits_lists_nothing():
     step = jax.jit(lambda x: jax.block_until_ready(x + 1))
     with jf.find_syncs() as syncs, jf.MetricLog(every=2) as log:
@@ -41,7 +66,7 @@ def test_a_loop_that_never_waits_lists_nothing():
         for _ in range(5):
             x = step(x)
             log.add({"x": x, "rows": x.shape[0]})
-        jax.device_get(np.ones(2))
+        jax.device_get(np.ones(2)), np.asarray([1, 2]), x[jnp.arange(2)], x[np.arange(3) > 0]
     assert str(syncs) == "no host reads"
 
 
@@ -54,7 +79,7 @@ def test_printing_counts_each_line():
 
 def test_nothing_stays_wrapped_even_after_an_error():
     def attributes():
-        return dict(vars(type(jnp.ones(())))), jax.device_get, jax.block_until_ready
+        return dict(vars(type(jnp.ones(())))), np.asarray, block_until_ready.__code__
 
     before = attributes()
     with pytest.raises(TypeError), jf.find_syncs():
