@@ -11,10 +11,18 @@ ARGS ?=
 RUN := $(VENV)/bin/python
 COMMA := ,
 
-# The extra that suits the first NVIDIA GPU, if there is one. CUDA 13 needs driver 580 and
-# compute capability 7.5. `make demo CUDA=` installs for the CPU alone.
-CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
-	| awk -F, 'NR == 1 && $$1 + 0 > 0 { print (($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda13" : "cuda12") }')
+# The extra that suits the first NVIDIA GPU, by JAX's installation page: CUDA 13 needs driver 580
+# and compute capability 7.5, and CUDA 12 needs 525 and 5.2. A driver that is too old to report the
+# capability is older than that. `make demo CUDA=` installs for the CPU alone.
+GPU = nvidia-smi --id=0 --format=csv,noheader --query-gpu
+ifeq ($(origin CUDA), undefined)
+CUDA := $(shell { $(GPU)=driver_version,compute_cap || $(GPU)=driver_version; } 2>/dev/null | awk -F ', *' ' \
+	$$1 + 0 == 0 { next } \
+	$$1 + 0 >= 580 && $$2 + 0 >= 7.5 { print "cuda13"; exit } \
+	$$1 + 0 >= 525 && $$2 + 0 >= 5.2 { print "cuda12"; exit } \
+	{ print "Installing for the CPU: JAX needs NVIDIA driver 525 and compute capability 5.2 or newer, " \
+		"and this GPU has driver " $$1 ($$2 ? " and capability " $$2 : "") "." | "cat >&2"; exit }')
+endif
 
 .PHONY: demo test benchmark lint clean
 .PRECIOUS: $(VENV)/installed-%

@@ -1,6 +1,5 @@
 """Real text for the examples: Python's own documentation, or a file of the user's."""
 
-import codecs
 import os
 import pathlib
 import unicodedata
@@ -8,18 +7,8 @@ import warnings
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 
-import charset_normalizer
+import chardet
 import numpy as np
-
-# UTF-32 comes first: its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_WINDOWS_WESTERN = "cp1252"
 
 
 class TextError(ValueError):
@@ -27,7 +16,10 @@ class TextError(ValueError):
 
 
 def load_text(path: str | os.PathLike[str] | None = None, encoding: str | None = None) -> str:
-    """Read a corpus, with "\\n" line ends, composed accents and no byte order mark.
+    """Read a corpus, without the differences that an editor does not show.
+
+    It has "\\n" line ends, composed accents, ordinary spaces and none at the end of a line, and no
+    byte order mark.
 
     Args:
         path: A text file. The default is the text of Python's `help()` topics.
@@ -42,14 +34,7 @@ def load_text(path: str | os.PathLike[str] | None = None, encoding: str | None =
         data = pathlib.Path(path).read_bytes()
     except OSError as error:
         raise TextError(f"cannot read {path}: {error.strerror}") from None
-    encoding = encoding or _evident_encoding(data)
-    if encoding is None:
-        encoding = _likeliest_encoding(data)
-        if encoding is None:
-            raise TextError(f"{path} doesn't look like text; if it is, name its encoding")
-        warnings.warn(
-            f"guessing that {path} is in {encoding}; if not, name its encoding", stacklevel=2
-        )
+    encoding = encoding or _detect_encoding(data, path)
     try:
         text = data.decode(encoding)
     except (LookupError, UnicodeError) as error:
@@ -57,31 +42,23 @@ def load_text(path: str | os.PathLike[str] | None = None, encoding: str | None =
     text = text.replace("\ufeff", "").removesuffix("\x1a")  # DOS ends a file with Ctrl-Z
     if not text.strip():
         raise TextError(f"{path} holds no text")
-    return unicodedata.normalize("NFC", "\n".join(text.splitlines()) + "\n")
+    lines = text.replace("\N{NO-BREAK SPACE}", " ").rstrip().splitlines()
+    return unicodedata.normalize("NFC", "".join(f"{line.rstrip()}\n" for line in lines))
 
 
-def _evident_encoding(data: bytes) -> str | None:
-    """The one that a byte order mark names, or UTF-8 if the data is valid in it."""
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # UTF-16 without a mark can be valid UTF-8, but is full of zeros.
-    if b"\0" not in data and data.decode("utf-8", "ignore").encode() == data:
-        return "utf-8"
-    return None
-
-
-def _likeliest_encoding(data: bytes) -> str | None:
-    """A statistical guess, or `None` for binary data."""
-    matches = charset_normalizer.from_bytes(data)
-    best = matches.best()
-    if best is None or "\0" in str(best):
-        return None
-    # Latin code pages differ in a few letters. If they fit a language alike, take the commonest.
-    for match in matches:
-        if _WINDOWS_WESTERN in match.could_be_from_charset and match.coherence >= best.coherence:
-            return _WINDOWS_WESTERN
-    return best.encoding
+def _detect_encoding(data: bytes, path: str | os.PathLike[str]) -> str:
+    found = chardet.detect(
+        data, max_bytes=len(data) + 1, encoding_era=chardet.EncodingEra.MODERN_WEB
+    )["encoding"]
+    if found is None:
+        raise TextError(
+            f"{path} doesn't look like text: it has control bytes. If it is, name its encoding"
+        )
+    if not found.lower().startswith(("ascii", "utf")):
+        warnings.warn(
+            f"guessing that {path} is in {found}; if not, name its encoding", stacklevel=3
+        )
+    return found
 
 
 @dataclass(frozen=True)

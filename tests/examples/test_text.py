@@ -2,7 +2,7 @@ import unicodedata
 
 import pytest
 
-pytest.importorskip("charset_normalizer")
+pytest.importorskip("chardet")
 
 from examples.text import Alphabet, TextError, load_text
 
@@ -43,6 +43,26 @@ def test_line_ends_and_encodings_make_no_difference(load, encoding, line_end):
 def test_detects_other_scripts_and_says_that_it_guessed(load, text, encoding):
     with pytest.warns(UserWarning, match="guessing that .*corpus.txt is in"):
         assert load(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Quando arrivò in città era già sera, e non trovò più nessuno che lo aspettasse.\n" * 3,
+        "A informação não está disponível, porém você poderá voltar amanhã.\n" * 3,
+        "Nothing but ASCII for a long while.\n" * 8000 + FRENCH,
+    ],
+    ids=["italian", "portuguese", "late accents"],
+)
+@pytest.mark.filterwarnings("ignore:guessing")
+def test_windows_western_is_not_taken_for_its_neighbours(load, text):
+    assert load(text.encode("cp1252")) == text
+
+
+@pytest.mark.filterwarnings("error")
+def test_invisible_spaces_make_no_difference(load):
+    untidy = FRENCH.replace(" ", "\N{NO-BREAK SPACE}").replace("\n", " \t\n") + "\n  \n"
+    assert load(untidy.encode()) == FRENCH
 
 
 def test_a_named_encoding_wins(load):
