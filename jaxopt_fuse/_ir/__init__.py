@@ -16,7 +16,7 @@ from jaxopt_fuse._ir.emit import bind, conform, emit
 from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value, is_float, literal, nbytes
 from jaxopt_fuse._ir.history import history
 from jaxopt_fuse._ir.lending import closed_over, collecting_constants, release
-from jaxopt_fuse._ir.source import source_line
+from jaxopt_fuse._ir.source import is_written_by_user, source_line
 from jaxopt_fuse._ir.trace import is_tracing, read, trace
 from jaxopt_fuse._ir.verify import verify, verify_rewrite
 
@@ -42,6 +42,7 @@ __all__ = [
     "is_partitioned",
     "is_split",
     "is_tracing",
+    "is_written_by_user",
     "literal",
     "may_be_partitioned",
     "nbytes",

@@ -102,3 +102,16 @@ def expansion(op: str, params: Mapping[str, Any]) -> Callable[..., list[Any]] | 
     if op != "call_hi_primitive" or not hasattr(whole, "expand"):
         return None
     return lambda *operands: jax.tree.leaves(whole.expand(*whole.in_tree.unflatten(operands)))
+
+
+def parameter_shardings(compiled: Any) -> tuple[list[Any], int]:
+    """For a program that closes over `jax.Ref`s, on which JAX's `input_shardings` fails.
+
+    Returns the sharding of each argument leaf, or None if the program doesn't read it; and how
+    many parameters follow the arguments.
+    """
+    executable, first = compiled._executable, len(compiled._params.const_args)
+    kept = dict(zip(sorted(executable._kept_var_idx), executable._in_shardings, strict=False))
+    leaves = range(first, first + compiled.in_tree.num_leaves)
+    shardings = list(map(kept.get, leaves))
+    return shardings, len(executable._in_shardings) - sum(index < leaves.stop for index in kept)

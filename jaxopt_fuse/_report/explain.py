@@ -1,5 +1,6 @@
 """`explain`: compile a function with and without `jit`'s help, and compare."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -15,6 +16,7 @@ from jaxopt_fuse._report.program import Program, with_donation, with_options
 from jaxopt_fuse._report.report import Report
 from jaxopt_fuse._report.stalls import find_stalls, loop_steps
 from jaxopt_fuse._step.api import jit
+from jaxopt_fuse._step.branches import advising_statics
 from jaxopt_fuse._step.call.signature import Arguments
 from jaxopt_fuse._step.jitted import Jitted
 from jaxopt_fuse._step.objects.calls import freeze
@@ -58,11 +60,10 @@ def explain(fun: Callable[..., Any], /, *args: Any, measure: bool = False, **kwa
 
     step = jitted._step
     hidden = step.hide_static_leaves(call)
-    plan = step.plan(hidden, step.context(hidden), donate=True)
+    with advising_statics(hidden, step.signature):
+        plan = step.plan(hidden, step.context(hidden), donate=True)
     after = Program(jitted, call)
     before = _baseline(jitted, call, will_run=measure)
-    assert plan.reuse is not None
-    donation, stalls = list(find_donations(after, plan.reuse)), list(find_stalls(plan.graph))
     steps = loop_steps(plan.original)
     return Report(
         function=step.name,
@@ -70,9 +71,9 @@ def explain(fun: Callable[..., Any], /, *args: Any, measure: bool = False, **kwa
         rewrites=list(plan.decisions),
         before=before.costs(steps),
         after=after.costs(steps),
-        donation=donation,
-        stalls=stalls,
-        advice=advise(after, plan, donation, stalls),
+        donation=list(find_donations(after, plan)),
+        stalls=list(find_stalls(plan.graph)),
+        advice=advise(after, plan),
         measurement=measuring.measure(before, after, takes_objects) if measure else None,
     )
 
@@ -83,11 +84,15 @@ def _as_jitted(fun: Any, call: Arguments) -> tuple[Jitted[..., Any], Arguments]:
             f"explain takes the function and then its arguments, as in explain(step, state, batch);"
             f" got a {type(fun).__name__} first."
         )
-    if isinstance(getattr(fun, "__func__", None), Jitted):  # a bound method
-        fun, call = fun.__func__, Arguments((fun.__self__, *call.args), call.kwargs)
-    if not isinstance(fun, Jitted):
+    inner, whole = fun, call
+    while isinstance(inner, functools.partial):
+        whole = Arguments(inner.args + whole.args, inner.keywords | whole.kwargs)
+        inner = inner.func
+    if isinstance(getattr(inner, "__func__", None), Jitted):  # a bound method
+        inner, whole = inner.__func__, Arguments((inner.__self__, *whole.args), whole.kwargs)
+    if not isinstance(inner, Jitted):
         return jit(fun), call
-    return with_options(fun, debug=False) if fun._step.options.debug else fun, call
+    return with_options(inner, debug=False) if inner._step.options.debug else inner, whole
 
 
 def _check_arguments(jitted: Jitted[..., Any], call: Arguments, measure: bool) -> None:

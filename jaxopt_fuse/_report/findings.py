@@ -1,6 +1,7 @@
 """The facts that `explain` gathers, as plain data."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 
 from jaxopt_fuse._passes.record import Decision
@@ -87,6 +88,12 @@ def format_bytes(size: float) -> str:
             return f"{size:.0f} {unit}" if unit == "B" or size >= 100 else f"{size:.1f} {unit}"
         size /= 1024
     return f"{size:.2f} GiB"
+
+
+def short(source: str) -> str:
+    """`file:line`, relative to the working directory if it is below it, else by its name."""
+    relative = source.removeprefix(os.getcwd() + os.sep)
+    return os.path.basename(relative) if os.path.isabs(relative) else relative
 
 
 def listed(names: Sequence[str]) -> str:

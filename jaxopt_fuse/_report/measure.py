@@ -1,5 +1,6 @@
 """Run two versions of a function side by side, on copies of whatever they would consume."""
 
+import contextlib
 import math
 import statistics
 import time
@@ -24,15 +25,30 @@ _MOST_BYTES_IN_FLIGHT = 256 * 2**20
 
 def measure(before: Program, after: Program, takes_objects: bool) -> Measurement:
     """A function of nnx objects returns their new states, a note of its own, and the result."""
-    old, new = _result(before), _result(after)
+    with _restoring(before.refs):
+        old = _result(before)
+    with _restoring(after.refs):
+        new = _result(after)
     parts = [("objects", old[0], new[0]), ("result", old[2], new[2])] if takes_objects else []
     differences = [x for part in parts or [("result", old, new)] for x in _differences(*part)]
     programs = before, after
-    sizes = [_calls_per_round(program) for program in programs]
-    # Taking turns spreads any drift in the machine's speed over both.
-    rounds = [list(map(_seconds_per_call, programs, sizes)) for _ in range(_ROUNDS)]
+    with _restoring(before.refs):
+        sizes = [_calls_per_round(program) for program in programs]
+        # Taking turns spreads any drift in the machine's speed over both.
+        rounds = [list(map(_seconds_per_call, programs, sizes)) for _ in range(_ROUNDS)]
     before_seconds, after_seconds = map(statistics.median, zip(*rounds, strict=True))
     return Measurement(before_seconds, after_seconds, differences)
+
+
+@contextlib.contextmanager
+def _restoring(refs: list[Any]) -> Iterator[None]:
+    """The function closes over these, so it can't be given copies."""
+    values = [ref[...] for ref in refs]
+    try:
+        yield
+    finally:
+        for ref, value in zip(refs, values, strict=True):
+            ref[...] = value
 
 
 def _expendable(program: Program) -> Arguments:
@@ -87,7 +103,7 @@ def _seconds_per_call(program: Program, count: int) -> float:
 def _differences(name: str, before: Any, after: Any) -> Iterator[Difference]:
     pairs = zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True)
     for (path, old), new in pairs:
-        if isinstance(old, np.ndarray):
+        if isinstance(old, np.ndarray) and old.dtype != jax.dtypes.float0:
             yield difference(name + jax.tree_util.keystr(path), old, new)
 
 

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxopt_fuse._ir import versions
 from jaxopt_fuse._report import hlo
 from jaxopt_fuse._report.findings import Costs
 from jaxopt_fuse._step.call.signature import Arguments, Key
+from jaxopt_fuse._step.call.stages import jax_stage
 from jaxopt_fuse._step.jitted import Jitted
 
 
@@ -24,13 +26,20 @@ class Buffer(NamedTuple):
 
 
 class Program:
-    """`jitted`, compiled for `call`. The leaves of `call` may be shapes."""
+    """`jitted`, compiled for `call`. The leaves of `call` may be shapes.
+
+    Attributes:
+      refs: The `jax.Ref`s that the function closes over.
+    """
 
     def __init__(self, jitted: Jitted[..., Any], call: Arguments) -> None:
         self.jitted, self.call, self.step = jitted, call, jitted._step
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Some donated buffers")  # the report says so itself
-            self._compiled: Any = call.apply(jitted.lower).compile()
+            traced = call.apply(jitted.trace)
+            self._compiled: Any = traced.lower().compile()
+        constants = versions.open_jaxpr(jax_stage(traced).jaxpr)[1]
+        self.refs = [x for x in constants if isinstance(x, jax.Ref)]
         text = self._compiled.as_text()
         self._kernels = list(hlo.kernels(text))
         self.buffers = list(self._buffers(hlo.reused_parameters(text)))
@@ -39,6 +48,12 @@ class Program:
     def device(self) -> str:
         devices = self._compiled.runtime_executable().local_devices()
         return devices[0].device_kind + (f" x {len(devices)}" if len(devices) > 1 else "")
+
+    @property
+    def leaves(self) -> list[Any]:
+        """What the call passes for each of `buffers`."""
+        hidden = self.step.hide_static_leaves(self.call)
+        return self.step.without_static_arguments(hidden).flatten()[0]
 
     @property
     def donated(self) -> set[Key]:
@@ -73,8 +88,12 @@ class Program:
             (k, x) for k, tree in zip(keys, infos, strict=True) for x in jax.tree.leaves(tree)
         ]
         # An argument that the program doesn't read has no sharding, and is not a parameter of it.
-        shardings = self._compiled.in_tree.flatten_up_to(self._compiled.input_shardings)
-        kept = sum(sharding is not None for sharding in shardings)
+        if self.refs:
+            shardings, following = versions.parameter_shardings(jax_stage(self._compiled))
+        else:
+            shardings = self._compiled.in_tree.flatten_up_to(self._compiled.input_shardings)
+            following = 0
+        kept = sum(sharding is not None for sharding in shardings) + following
         parameters = iter(reused[len(reused) - kept :])  # tokens and constants come first
         for (key, info), sharding in zip(leaves, shardings, strict=True):
             shape = info.shape if sharding is None else sharding.shard_shape(info.shape)

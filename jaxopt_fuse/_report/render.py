@@ -1,60 +1,60 @@
 """Tables as text for a terminal, and as HTML for a notebook."""
 
 import html
-import itertools
+import io
 import re
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from jaxopt_fuse._report.tables import Table
 
-_INDENT = _GAP = "  "
-_NARROWEST_COLUMN = 24
 _CODE = re.compile(r"`([^`]+)`")
-_GLUE = "\N{NO-BREAK SPACE}"
+_GLUE = "\ue000"  # stands for a space at which no line may break; `_printable` lets none through
+_RULE_UNDER_HEADER = "    \n    \n -  \n    \n    \n    \n    \n    \n"
 
 
 def as_text(title: str, tables: Sequence[Table], width: int) -> str:
-    lines = [_printable(title)]
+    """Plain text, with no colours. Rich is imported only here, since it takes a while."""
+    from rich.console import Console
+    from rich.padding import Padding
+
+    output = io.StringIO()
+    console = Console(
+        file=output, width=width, color_system=None, force_jupyter=False, legacy_windows=False
+    )
+    console.print(_plain(title))
     for table in tables:
-        lines += ["", table.title, *(_INDENT + x for x in _lines(table, width - len(_INDENT)))]
-    return "\n".join(line.rstrip() for line in lines)
+        console.print("", table.title, sep="\n", markup=False)
+        parts = [_rich_table(table)] if table.rows else []
+        for part in [*parts, _plain(table.note)] if table.note else parts:
+            console.print(Padding(part, (0, 0, 0, 2)))
+    return "\n".join(map(str.rstrip, output.getvalue().replace(_GLUE, " ").splitlines()))
 
 
-def _lines(table: Table, width: int) -> Iterator[str]:
+def _rich_table(table: Table) -> Any:
+    import rich.box
+    import rich.table
+
     if not table.header:
+        items = rich.table.Table.grid("", rich.table.Column(overflow="fold"), padding=(0, 1))
         for (item,) in table.rows:
-            for number, line in enumerate(_wrap(_printable(item), width - 2)):
-                yield ("  " if number else "- ") + line
-    elif table.rows:
-        rows = [list(map(_printable, row)) for row in (table.header, *table.rows)]
-        widths = _fit([max(map(len, column)) for column in zip(*rows, strict=True)], width)
-        rows.insert(1, ["-" * size for size in widths])
-        aligners = [str.rjust if i in table.numeric else str.ljust for i in range(len(widths))]
-        for row in rows:
-            for cells in itertools.zip_longest(*map(_wrap, row, widths), fillvalue=""):
-                parts = zip(aligners, cells, widths, strict=True)
-                yield _GAP.join(align(cell, size) for align, cell, size in parts)
-    yield from _wrap(table.note, width)
+            items.add_row("-", _plain(item))
+        return items
+    box = rich.box.Box(_RULE_UNDER_HEADER, ascii=True)
+    grid = rich.table.Table(box=box, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+    for column, name in enumerate(table.header):
+        justify: Any = "right" if column in table.numeric else "left"
+        grid.add_column(name, justify=justify, overflow="fold")
+    for row in table.rows:
+        grid.add_row(*map(_plain, row))
+    return grid
 
 
-def _fit(widths: list[int], total: int) -> list[int]:
-    """Narrow the widest columns until the row fits, or until they would be unreadable."""
-    room = total - len(_GAP) * (len(widths) - 1)
-    limit = max(widths)
-    while limit > _NARROWEST_COLUMN and sum(min(size, limit) for size in widths) > room:
-        limit -= 1
-    return [min(size, limit) for size in widths]
+def _plain(text: str) -> Any:
+    """`text`, in which rich reads no markup. A piece of code stays whole, so it can be copied."""
+    from rich.text import Text
 
-
-def _wrap(text: str, width: int) -> list[str]:
-    """A short piece of code stays on one line, so that it can be copied."""
-
-    def glue(code: re.Match[str]) -> str:
-        return code[0].replace(" ", _GLUE) if len(code[0]) < width else code[0]
-
-    lines = textwrap.wrap(_CODE.sub(glue, text), width, break_on_hyphens=False)
-    return [line.replace(_GLUE, " ") for line in lines]
+    return Text(_CODE.sub(lambda code: code[0].replace(" ", _GLUE), _printable(text)))
 
 
 def _printable(text: str) -> str:

@@ -15,13 +15,32 @@ _CALLBACKS = {
 
 def find_stalls(graph: ir.Graph) -> Iterator[Stall]:
     for node in ir.walk(graph):
-        if node.op in _CALLBACKS or node.op.endswith("_callback"):
+        if _is_callback(node):
             name = _CALLBACKS.get(node.op, node.op)
             yield _stall("callback", node, f"`{name}` runs Python while the device waits")
         elif node.op == "while":
             yield _stall("while", node, "the trip count is data: a GPU reports back on every trip")
         elif node.op == "cond" and node.params.get("branches_platforms") is None:
             yield _stall("cond", node, "a GPU sends the predicate to the host to pick a branch")
+
+
+def find_reports(graph: ir.Graph) -> Iterator[ir.Node]:
+    """The user's callbacks that only report values, which the function could return instead.
+
+    One in a branch or a `while` loop is left out: it may never run, as an error's does not.
+    """
+    for node in graph.nodes:
+        if _is_callback(node):
+            is_used = any(map(graph.use_count, node.outputs))
+            if not is_used and ir.is_written_by_user(node):
+                yield node
+        elif node.op not in ("cond", "while"):
+            for body in ir.bodies(node):
+                yield from find_reports(body)
+
+
+def _is_callback(node: ir.Node) -> bool:
+    return node.op in _CALLBACKS or node.op.endswith("_callback")
 
 
 def _stall(kind: str, node: ir.Node, message: str) -> Stall:

@@ -1,11 +1,11 @@
 """Findings arranged as tables of strings, for the terminal and for HTML alike."""
 
 import collections
-import os
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jaxopt_fuse._report.findings import Difference, Findings, Measurement, format_bytes
+from jaxopt_fuse._report.findings import Difference, Findings, Measurement, format_bytes, short
 
 _DIFFERENCES_SHOWN = 8
 
@@ -21,7 +21,28 @@ class Table(NamedTuple):
 
 
 def title(findings: Findings) -> str:
-    return f"{findings.function} on {findings.device}"
+    name, why = f"{findings.function} on {findings.device}", _why_no_gain(findings)
+    return name if why is None else f"Nothing gained for {name}: {why}."
+
+
+def _why_no_gain(findings: Findings) -> str | None:
+    """None if some cost fell, or if a rewrite may save time that has not been measured."""
+    before, after, timed = findings.before, findings.after, findings.measurement
+    applied = any(x.applied for x in findings.rewrites)
+    pairs = zip(dataclasses.astuple(before), dataclasses.astuple(after), strict=True)
+    if applied and timed is not None and after.peak_bytes >= before.peak_bytes:
+        is_faster = timed.after_seconds < timed.before_seconds
+        return None if is_faster else "the rewrites saved neither time nor memory"
+    if any(old is not None and new < old for old, new in pairs):
+        return None
+    if applied:
+        return "the rewrites changed none of the costs" if before == after else None
+    declined = list(dict.fromkeys(x.code for x in findings.rewrites))
+    rewrites = (
+        f"rewrites were declined ({', '.join(declined)})" if declined else "no rewrite applies"
+    )
+    donates = any(x.offered_bytes for x in findings.donation)
+    return f"{rewrites}, and {'nothing more' if donates else 'nothing'} is donated"
 
 
 def tables(findings: Findings) -> list[Table]:
@@ -35,7 +56,7 @@ def tables(findings: Findings) -> list[Table]:
 def _rewrites(findings: Findings) -> Table:
     rows = _counted(
         [
-            ("applied" if x.applied else "declined", x.pass_name, _short(x.source), x.message)
+            ("applied" if x.applied else "declined", x.pass_name, short(x.source), x.message)
             for x in findings.rewrites
         ]
     )
@@ -84,7 +105,7 @@ def _donation(findings: Findings) -> Table:
 
 
 def _stalls(findings: Findings) -> Table:
-    rows = _counted([(x.kind, _short(x.source), x.message) for x in findings.stalls])
+    rows = _counted([(x.kind, short(x.source), x.message) for x in findings.stalls])
     note = "" if rows else "No callbacks, data-dependent loops or conditionals."
     return Table("What can stall the device", ("", "where", "why"), rows, note=note)
 
@@ -108,12 +129,6 @@ def _counted(rows: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
         row if count == 1 else (*row[:-1], f"{row[-1]} ({count} times)")
         for row, count in collections.Counter(rows).items()
     ]
-
-
-def _short(source: str) -> str:
-    """`file:line`, relative to the working directory if it is below it, else by its name."""
-    relative = source.removeprefix(os.getcwd() + os.sep)
-    return os.path.basename(relative) if os.path.isabs(relative) else relative
 
 
 def _time(seconds: float) -> str:

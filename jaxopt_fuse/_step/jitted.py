@@ -18,7 +18,7 @@ import jax
 from jaxopt_fuse._ir import Graph, emit, is_tracing
 from jaxopt_fuse._packing.buffers import as_shape, require_alive
 from jaxopt_fuse._step.branches import advising_statics
-from jaxopt_fuse._step.call.cache import Unchecked
+from jaxopt_fuse._step.call.cache import Cache, Unchecked
 from jaxopt_fuse._step.call.flat import RUNS, Convention
 from jaxopt_fuse._step.call.programs import Programs
 from jaxopt_fuse._step.call.signature import Arguments
@@ -62,14 +62,14 @@ class Jitted(Generic[P, R]):
         vars(self).update((name, x) for name, x in attributes if name not in vars(Jitted))
         mimic(fun)(self)
         self._step = Step(fun, options)
-        self._programs = programs or Programs(self._step)
-        self._cache, self._nested = self._programs.outermost, self._programs.nested
+        self._all_programs = self._programs = programs or Programs(self._step)
+        self._is_placed = False
         self._owner = Owner(self._step.name)
         self._in_place: tuple[InPlace, ...] = ()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         census = take_census(args, kwargs) if self._in_place else None
-        if _may_donate():
+        if self._is_placed and _may_donate():
             try:
                 if census is not None:
                     for in_place in self._in_place:
@@ -115,6 +115,7 @@ class Jitted(Generic[P, R]):
             traced = freeze(self._step, given).apply(self._pure.trace)
             return Stage(traced, self._adapter(call_with_objects))  # type: ignore[return-value]
         call = self._step.hide_static_leaves(given)
+        self._place(call)
         self._programs.warm = None  # the next call may find this trace, and has not been looked at
 
         def trace(jitted: Any, convention: Convention | None) -> Any:
@@ -153,19 +154,31 @@ class Jitted(Generic[P, R]):
 
     def clear_cache(self) -> None:
         """Forget every trace and compiled program."""
-        self._in_place = ()
-        self._programs.clear()
+        self._in_place, self._is_placed = (), False
+        self._all_programs.clear()
         vars(self).pop("_pure", None)
 
     def _cache_size(self) -> int:
         """As that of `jax.jit`, by which tests count compilations."""
-        return self._programs.count()
+        return self._all_programs.count()
 
     @functools.cached_property
     def _pure(self) -> Any:
         """The `Jitted` for calls with nnx objects."""
         step = purify(self._step)
-        return Jitted(step.fun, step.options, self._programs.for_objects)
+        return Jitted(step.fun, step.options, self._all_programs.for_objects)
+
+    @property
+    def _cache(self) -> Cache:
+        return self._programs.outermost
+
+    @property
+    def _nested(self) -> Cache:
+        return self._programs.nested
+
+    def _place(self, call: Arguments) -> None:
+        if not self._is_placed:
+            self._programs, self._is_placed = self._all_programs.for_place_of(call), True
 
     def _adapter(self, call: Callable[..., Any]) -> Adapter:
         """A compiled program is called without the static arguments."""
@@ -190,7 +203,7 @@ class Jitted(Generic[P, R]):
         return holds_objects(self._step.dynamic(call), self._step.options.mode)
 
     def _checked_call(self, given: Arguments, census: Census | None) -> Any:
-        step, cache = self._step, self._cache
+        step = self._step
         if self._takes_objects(given):
             return call_with_objects(step, given, self._pure)
         call = step.hide_static_leaves(given)
@@ -198,6 +211,8 @@ class Jitted(Generic[P, R]):
             return run_eagerly(step.fun, step.hide_static_arguments(call))
         if step.options.debug:
             return self._run_slowly(call)
+        self._place(call)
+        cache = self._cache
         if not _may_donate():
             result = self._nested.dispatch(call, lambda jitted, _: call.apply(step.quietly(jitted)))
             return reveal(result) if self._nested.has_hidden_results else result
@@ -216,7 +231,7 @@ class Jitted(Generic[P, R]):
                 self._nested.dispatch(call, lambda jitted, _: call.apply(jitted.lower))
             if not cache.would_fit_in_place(error):
                 raise
-        self.clear_cache()
+        self._forget_traces()
         return cache.dispatch(call, execute)
 
     def _run_slowly(self, call: Arguments) -> Any:
@@ -262,13 +277,17 @@ class Jitted(Generic[P, R]):
         if isinstance(error, TypeError) and step.hide_static_leaves(call) is not call:
             return True
         if self._cache.would_fit_in_place(error):
-            self.clear_cache()
+            self._forget_traces()
             return True
         if "donate" not in message:
             return RUNS in message
         donated = step.donated_by_hand(call)
         self._programs.always_check |= separate(call, donated, step.static_keys(call)) is not call
         return self._programs.always_check or not donated
+
+    def _forget_traces(self) -> None:
+        self._in_place = ()
+        self._programs.clear()
 
     def _explain_if_deleted(self, error: Exception, call: Arguments) -> None:
         if "deleted" in str(error):

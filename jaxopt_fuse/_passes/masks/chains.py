@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_fuse._ir import Editor, Graph, Node, Value
+from jaxopt_fuse._passes.masks.evidence import has_mask, light_steps_to
+from jaxopt_fuse._passes.masks.fills import as_fill
 from jaxopt_fuse._passes.masks.rolling import Column, Roller
 from jaxopt_fuse._passes.masks.steps import MASKING, Stacked, Steps
 from jaxopt_fuse._passes.record import Context
@@ -45,10 +47,18 @@ def rewrite_unrolled(editor: Editor, host: HostValues, context: Context) -> None
                 rewriter.chain(roller, found, always=writes_slices)
             else:
                 rewriter.stack(roller, node, found)
-            context.applied(node, "vectorised", f"vectorised {count} unrolled masking steps")
+            context.applied(node, "vectorised", f"vectorised {count} unrolled steps")
         except Refusal as reason:
-            if writes_slices or "select_n" in roller.ops:
+            if (writes_slices or "select_n" in roller.ops) and _masks(found, host):
                 context.declined(node, reason.code, f"kept {count} unrolled steps: {reason}")
+
+
+def _masks(found: list[list[_Link]] | Column, host: HostValues) -> bool:
+    """Whether the steps' slices come from a mask, or from a fill."""
+    slices = tuple(x.write.update for s in found for x in s) if isinstance(found, list) else found
+    steps = light_steps_to(slices)
+    made = [*slices, *(value for node in steps for value in node.inputs)]
+    return has_mask(steps) or any(as_fill(value, host) for value in made)
 
 
 class _Rewriter:

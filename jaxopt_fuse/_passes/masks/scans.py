@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_fuse._ir import Editor, Node, Scan, Value, bodies
+from jaxopt_fuse._passes.masks.evidence import has_mask, writes_a_selection
 from jaxopt_fuse._passes.masks.steps import MASKING, Lifted, Stacked, Steps, can_lift
 from jaxopt_fuse._passes.record import Context
 from jaxopt_fuse._scan import counters
@@ -32,11 +33,11 @@ def rewrite_scan(editor: Editor, host: HostValues, context: Context, scan: Scan)
     try:
         _Loop(editor, host, scan).replace()
     except Refusal as reason:
-        # A loop that merely multiplies is more likely a recurrence than failed masking.
-        if any(node.op == "select_n" or node.op in WRITES for node in scan.body.nodes):
+        if has_mask(scan.body.nodes) or writes_a_selection(scan.body.nodes):
             context.declined(scan.node, reason.code, f"kept a loop: {reason}")
         return False
-    context.applied(scan.node, "vectorised", f"vectorised a masking loop of {scan.length} steps")
+    what = "a masking loop" if has_mask(scan.body.nodes) else "a loop"
+    context.applied(scan.node, "vectorised", f"vectorised {what} of {scan.length} steps")
     return True
 
 
@@ -50,7 +51,7 @@ def may_mask(scan: Scan) -> bool:
 def note_while(loop: Node, context: Context) -> None:
     """Record why a `while` that may be masking stays: its indices cannot be checked."""
     nodes = [node for body in bodies(loop) for node in body.nodes]
-    if any(node.op in WRITES for node in nodes) and all(map(_is_light, nodes)):
+    if any(node.op in WRITES for node in nodes) and all(map(_is_light, nodes)) and has_mask(nodes):
         context.declined(
             loop, "unknown-length", "kept a loop: its number of steps is not known at compile time"
         )

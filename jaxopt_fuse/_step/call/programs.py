@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from jaxopt_fuse._step.call.cache import Cache
+from jaxopt_fuse._step.call.signature import Arguments
 from jaxopt_fuse._step.objects.calls import purify
 from jaxopt_fuse._step.objects.freezing import holds_objects
 from jaxopt_fuse._step.options import Options
@@ -31,6 +32,22 @@ class Programs:
         self.nested = Cache(step, donate=False)
         self.warm: Callable[..., Any] | None = None
         self.always_check = step.options.sets_shardings
+        self._placement: Hashable = None
+        self._elsewhere: dict[Hashable, Programs] = {}
+
+    def for_place_of(self, call: Arguments) -> "Programs":
+        """Those for a wrapper whose first call this is, with its static leaves hidden.
+
+        JAX reuses a trace on other devices, and a plan is made for one target and placement.
+        """
+        context = self._step.context(call)
+        placement = context.target, context.shardings
+        self._placement = self._placement or placement
+        if placement == self._placement:
+            return self
+        if placement not in self._elsewhere:
+            self._elsewhere.setdefault(placement, Programs(self._step))
+        return self._elsewhere[placement]
 
     @functools.cached_property
     def for_objects(self) -> "Programs":
@@ -42,15 +59,19 @@ class Programs:
 
     def count(self) -> int:
         """How many signatures have been called."""
-        for_objects = self.for_objects.count() if "for_objects" in vars(self) else 0
-        return self.outermost.count() + self.nested.count() + for_objects
+        others = sum(programs.count() for programs in self._others())
+        return self.outermost.count() + self.nested.count() + others
 
     def clear(self) -> None:
         self.warm = None
         self.outermost.clear()
         self.nested.clear()
-        if "for_objects" in vars(self):
-            self.for_objects.clear()
+        for programs in self._others():
+            programs.clear()
+
+    def _others(self) -> list["Programs"]:
+        for_objects = [self.for_objects] if "for_objects" in vars(self) else []
+        return [*self._elsewhere.values(), *for_objects]
 
 
 # By the function's identity: an equal function may outlive this one.

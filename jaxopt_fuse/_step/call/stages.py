@@ -118,3 +118,10 @@ class FlatStage(Stage):
         return FlatStage(
             advance(self._stage), self._adapt, self._trees, lambda: advance(on_trees())
         )
+
+
+def jax_stage(stage: Any) -> Any:
+    """The stage of JAX's own that `stage` stands for."""
+    while issubclass(type(stage), Stage):
+        stage = stage._stage
+    return stage

@@ -204,7 +204,7 @@ NEAR_MISSES = {
     "loop has large temporaries": (over_time(compares_all_pairs, stop=B), "no-room"),
     "loop could use a fused multiply-add": (over_time(blends), "rounding"),
     "loop accumulates products": (
-        over_time(lambda x, t, n: x.at[:, t].add(0.3 * x[:, t])),
+        over_time(lambda x, t, n: x.at[:, t].add(0.3 * masked_step(x[:, t], t, n))),
         "rounding",
     ),
     "unrolled reads the previous slice": (unrolled(reads(-1), range(1, T)), "steps-depend"),

@@ -113,6 +113,22 @@ def test_other_code_is_left_alone_without_comment():
     assert str(graph) == str(ir.trace(fun, X, LENGTHS))
 
 
+NO_MASK = {
+    "an index for each row": lambda x, n: x[jnp.arange(B), n],
+    "two clipped arrays": lambda x, n: jnp.stack([jnp.where(y > 0, y, 0) for y in (x, jnp.sin(x))]),
+    "two writes": lambda x, n: x.at[0].set(jnp.sin(x[1])).at[1].set(x[2] * 2),
+    "a running sum": forms.over_time(lambda x, t, n: x.at[:, t].set(x[:, t - 1] + 1), 1),
+    "a ring buffer": lambda x, n: lax.fori_loop(0, n[0], lambda i, x: x.at[i % B].set(x[0]), x),
+    "a product of rows": lambda x, n: lax.scan(lambda c, i: (c * x[i], None), x[0], n),
+    "a reset": lambda x, n: lax.scan(lambda c, row: (jnp.where(c > 1, 0, c + row), c), x[0], x),
+}
+
+
+@pytest.mark.parametrize("fun", NO_MASK.values(), ids=NO_MASK)
+def test_steps_without_a_mask_get_no_verdict(fun):
+    assert masks(fun, X, LENGTHS)[2] == []
+
+
 def test_a_few_small_fills_of_a_large_array_are_declined():
     large = jax.ShapeDtypeStruct((4096, 4096), jnp.float32)
     _, graph, (decision,) = masks(lambda x: x.at[0, 5:].set(0).at[1, 9:].set(0), large)
