@@ -96,7 +96,11 @@ def test_names_of_operations_and_their_parameters(fun, op, params):
 def test_the_primitives_in_the_elementwise_table_exist():
     found = (item for module in (lax, core.primitives) for item in vars(module).values())
     names = {item.name for item in found if isinstance(item, core.Primitive)}
-    assert primitives.ELEMENTWISE - names <= {"log2", "one_minus_square", "stop_gradient"}
+    unnamed = {"log2", "one_minus_square", "stop_gradient"}
+    newer = "acospi asinpi atan2pi atanpi cospi exp2m1 fma fmuladd log2p1 polynomial sinpi tanpi"
+    if jax.__version_info__ < (0, 12):
+        unnamed.update(newer.split())
+    assert primitives.ELEMENTWISE - names <= unnamed
 
 
 def test_a_scans_operands_are_constants_then_carry_then_xs():
