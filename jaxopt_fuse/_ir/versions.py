@@ -1,5 +1,6 @@
 """Everything that differs between the JAX releases we support, or that JAX has no API for."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ def is_plain_jit(params: Mapping[str, Any]) -> bool:
         all(type(sharding).__name__ == "UnspecifiedValue" for sharding in shardings)
         and all(layout is None for layout in (*params["in_layouts"], *params["out_layouts"]))
         and not params["compiler_options_kvs"]
+        and getattr(params["inline"], "name", None) not in ("XLA_EARLY", "XLA_LATE")
     )
 
 
@@ -95,9 +97,36 @@ def is_for_one_device(lowering: Any) -> bool:
     return getattr(axes, "num_devices", 1) == 1
 
 
+def with_device_named(lowering: Any) -> Any:
+    """For one device: a lowering context in which a rule may emit a `custom_partitioning`.
+
+    JAX names the devices only if it has seen that primitive in the jaxpr.
+    """
+    module = lowering.module_context
+    if getattr(module.axis_context, "device_assignment", ()) is not None:
+        return lowering
+    axes = dataclasses.replace(
+        module.axis_context, device_assignment=tuple(jax.local_devices()[:1])
+    )
+    return lowering.replace(module_context=module.replace(axis_context=axes))
+
+
 def expansion(op: str, params: Mapping[str, Any]) -> Callable[..., list[Any]] | None:
     """What a primitive that JAX 0.12 keeps whole until lowering, such as `searchsorted`, does."""
     whole: Any = params.get("_prim")
     if op != "call_hi_primitive" or not hasattr(whole, "expand"):
         return None
     return lambda *operands: jax.tree.leaves(whole.expand(*whole.in_tree.unflatten(operands)))
+
+
+def parameter_shardings(compiled: Any) -> tuple[list[Any], int]:
+    """For a program that closes over `jax.Ref`s, on which JAX's `input_shardings` fails.
+
+    Returns the sharding of each argument leaf, or None if the program doesn't read it; and how
+    many parameters follow the arguments.
+    """
+    executable, first = compiled._executable, len(compiled._params.const_args)
+    kept = dict(zip(sorted(executable._kept_var_idx), executable._in_shardings, strict=False))
+    leaves = range(first, first + compiled.in_tree.num_leaves)
+    shardings = list(map(kept.get, leaves))
+    return shardings, len(executable._in_shardings) - sum(index < leaves.stop for index in kept)

@@ -9,12 +9,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.interpreters import mlir
 
 from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._host.warn import warn_caller
 from jaxopt_fuse._ir.stand_in import Opaque, StandIn
-from jaxopt_fuse._ir.versions import is_for_one_device
+from jaxopt_fuse._ir.versions import is_for_one_device, with_device_named
 from jaxopt_fuse._passes.attention.axes import CAST, FEATURES, Named, arrange
 from jaxopt_fuse._passes.attention.constants import Constants
 from jaxopt_fuse._passes.attention.fused import Fused, Layout
@@ -128,12 +130,22 @@ def _stand_in(
 
 
 def lower_fast(context: Any, *operands: Any, fast: Opaque, **_: Any) -> Any:
-    return mlir.lower_fun(fast, multiple_results=True)(context, *operands)
+    return mlir.lower_fun(fast.traced_once, multiple_results=True)(
+        with_device_named(context), *operands
+    )
 
 
 def _lower_for_cuda(context: Any, *operands: Any, **params: Any) -> Any:
     card = local_card() if is_for_one_device(context) else None
-    return lower_fast(context, *operands, **params) if card is not None and card.has_mma else None
+    if card is None or not card.has_mma:
+        return None
+    try:
+        jax.eval_shape(params["fast"].traced_once, *context.avals_in)
+    except (NotImplementedError, RuntimeError) as error:  # as JAX refuses an old cuDNN
+        advice = 'To silence this, leave "attention" out of `passes`.'
+        warn_caller(f"jaxopt_fuse runs an attention as it was written: {error} {advice}")
+        return None
+    return lower_fast(context, *operands, **params)
 
 
 fused_attention = StandIn("fused_attention", _lower_for_cuda)

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import PartitionSpec as P
 
 import jaxopt_fuse as jf
+from jaxopt_fuse._passes.attention import fused
 from tests.passes.attention.checks import (
     HALF,
     HEADS,
@@ -184,6 +186,14 @@ def test_inside_a_shard_map():
 def test_transformations_around_it(transform):
     fun = with_gradients(attend)
     assert_as_accurate(transform(planned(fun, *operands()).fun), transform(fun), operands())
+
+
+def test_a_call_that_has_a_partitioning_rule_as_cudnns_has(monkeypatch):
+    partitioned = custom_partitioning(lambda x: x)
+    partitioned.def_partition(None, sharding_rule="... -> ...")
+    call = fused._call
+    monkeypatch.setattr(fused, "_call", lambda *args: partitioned(call(*args)))
+    check(attend, *operands())
 
 
 def test_an_export_holds_the_attention_as_written():
