@@ -10,7 +10,7 @@ import heapq
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxopt_fuse._ir import Graph, Node, Value, is_float
+from jaxopt_fuse._ir import Editor, Graph, Node, Value, ancestors, bodies, is_float
 from jaxopt_fuse._ir.primitives import ADDITIONS
 from jaxopt_fuse._passes.attention.algebra import Polynomial, Symbol
 from jaxopt_fuse._passes.attention.axes import (
@@ -93,6 +93,8 @@ class Trail:
                 heapq.heappush(pending, (order[user], user))
 
     def _follow(self, node: Node) -> bool:
+        if node.op == "custom_jvp_call" and len(node.outputs) == 1:
+            return self._follow_call(node)
         if len(node.outputs) != 1 or (names := self._names(node)) is None:
             return False
         meanings = [self.meanings.get(value) for value in node.inputs]
@@ -109,6 +111,25 @@ class Trail:
         ):
             return False
         self.meanings[node.outputs[0]], self.names[node.outputs[0]] = meaning, names
+        return True
+
+    def _follow_call(self, call: Node) -> bool:
+        """What it computes. Its own derivative, if one was taken, is elsewhere in the graph."""
+        (body,) = bodies(call)
+        (result,) = Editor(body).inline(body, *call.inputs)
+        pending = ancestors([result], stop=call.inputs)
+        while pending:
+            ready = [node for node in pending if not any(x.node in pending for x in node.inputs)]
+            pending.difference_update(ready)
+            reached = (node for node in ready if any(x in self.meanings for x in node.inputs))
+            if not all(map(self._follow, reached)):
+                return False
+        if result not in self.meanings:
+            return False
+        self.meanings[call.outputs[0]], self.names[call.outputs[0]] = (
+            self.meanings[result],
+            self.names[result],
+        )
         return True
 
     def _names(self, node: Node) -> Names | None:

@@ -18,6 +18,7 @@ from jaxopt_fuse._passes.attention.axes import (
 from jaxopt_fuse._passes.attention.follow import Change, Trail, factor, indicator
 from jaxopt_fuse._scan.refusal import Refusal
 
+_ON_THE_WAY = {*ADDITIONS, CAST, "div", "mul", "select_n", "sub"}
 _FARTHEST = 24  # nodes between a product and its `exp`
 
 
@@ -47,7 +48,7 @@ class Match:
 def products_of_softmaxes(graph: ir.Graph) -> Iterator[ir.Node]:
     """The products that may be the scores of some `exp`."""
     found: dict[ir.Node, None] = {}
-    for exp in (node for node in graph.nodes if node.op == "exp" and node.outputs[0].ndim > 1):
+    for exp in (node for node in graph.nodes if _is_exp(node) and node.outputs[0].ndim > 1):
         level = {exp}
         for _ in range(_FARTHEST):
             inputs = (x for node in level for x in node.inputs if x.size == exp.outputs[0].size)
@@ -57,7 +58,9 @@ def products_of_softmaxes(graph: ir.Graph) -> Iterator[ir.Node]:
     return (node for node in graph.nodes if node in found)
 
 
-_ON_THE_WAY = {*ADDITIONS, CAST, "div", "mul", "select_n", "sub"}
+def _is_exp(node: ir.Node) -> bool:
+    inside = ir.bodies(node)[0].nodes if node.op == "custom_jvp_call" else [node]
+    return any(inner.op == "exp" for inner in inside)
 
 
 def match(product: ir.Node, graph: ir.Graph, order: Mapping[ir.Node, int]) -> Match | None:

@@ -51,6 +51,17 @@ def heads_first(q, k, v):
     return (jax.nn.softmax(scores) @ v).astype(v.dtype)
 
 
+@jax.custom_jvp
+def with_its_own_rule(scores):
+    return by_hand(scores)
+
+
+@with_its_own_rule.defjvp
+def _rule(primals, tangents):
+    weights = with_its_own_rule(*primals)
+    return weights, weights * (tangents[0] - (weights * tangents[0]).sum(-1, keepdims=True))
+
+
 def one_head(q, k, v):
     return jax.nn.softmax(q @ k.T / jnp.sqrt(SIZE).astype(q.dtype)) @ v
 
@@ -62,6 +73,7 @@ def one_head(q, k, v):
         keys_first,
         heads_first,
         jax.vmap(jax.vmap(one_head, 1, 1)),
+        functools.partial(attend, softmax=with_its_own_rule),
         jax.checkpoint(attend),
         nn.dot_product_attention,
         jax.nn.dot_product_attention,
