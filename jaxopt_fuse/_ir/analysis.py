@@ -78,3 +78,9 @@ def may_be_partitioned(aval: object) -> bool:
     """Whether an array lives on an Auto mesh, where its type does not say how it is laid out."""
     mesh = getattr(getattr(aval, "sharding", None), "mesh", None)
     return mesh is not None and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+
+
+def is_per_device(graph: Graph) -> bool:
+    """Whether `graph` is inside a `shard_map` over a whole mesh, where nothing is partitioned."""
+    meshes = (getattr(getattr(x.aval, "sharding", None), "mesh", None) for x in graph.inputs)
+    return any(mesh is not None and not mesh.empty and mesh.are_all_axes_manual for mesh in meshes)

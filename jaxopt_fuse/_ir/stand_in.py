@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -70,13 +71,19 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, plain: Opaque, **_:
     return jvp_by(plain, primals, moving)
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, plain: Opaque, **_: Any) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, plain: Opaque, avals: Sequence[Any], **_: Any
+) -> list[Any]:
     linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
 
-    def of_linear(given: dict[int, Any]) -> list[Any]:
-        return plain(*(given.get(i, x) for i, x in enumerate(operands)))
+    floats = [i for i, aval in enumerate(avals) if jnp.issubdtype(aval.dtype, jnp.inexact)]
 
-    (found,) = jax.linear_transpose(of_linear, linear)(list(map(ad.instantiate_zeros, cotangents)))
+    def of_linear(given: dict[int, Any]) -> list[Any]:
+        results = plain(*(given.get(i, x) for i, x in enumerate(operands)))
+        return [results[i] for i in floats]
+
+    given = [ad.instantiate_zeros(cotangents[i]) for i in floats]
+    (found,) = jax.linear_transpose(of_linear, linear)(given)
     return [found.get(i) for i in range(len(operands))]
 
 

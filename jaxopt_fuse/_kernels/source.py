@@ -51,7 +51,7 @@ class _Source:
             out.readers[value] = lambda at, n=number, x=value: self._load(f"const{n}", x, at)  # type: ignore[misc]
         for node in step.body.nodes:
             if node.outputs[0] in step.in_memory:
-                out.compute(node)
+                out.read_through(node)
         for number, value in enumerate(step.carry_in):
             out.declare(scalars.type_of(value.dtype).name, f"carry{number}", value)
             array = f"{'last' if number in self._in_place else 'first'}{number}"

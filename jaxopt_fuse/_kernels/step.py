@@ -9,6 +9,10 @@ from jaxopt_fuse._kernels.flatten import flatten
 from jaxopt_fuse._kernels.ops import rules
 from jaxopt_fuse._scan.refusal import Refusal
 
+# Weights that are only joined or cast are read from where they are, unless a copy is small.
+_READ_THROUGH = "concatenate", "convert_element_type"
+_SMALL_BYTES = 32 << 10
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
@@ -48,10 +52,14 @@ class Step:
 
     @functools.cached_property
     def in_memory(self) -> set[ir.Value]:
-        """The consts and their rearrangements, which any thread can read anywhere."""
+        """What any thread can read anywhere: the consts, their views, and joined weights."""
         found = set(self.consts)
+        varying = ir.descendants(self.body, self.body.inputs[self.num_consts :])
+        dots = (node for node in self.body.nodes if node.op == "dot_general")
+        weights = ir.ancestors([x for node in dots for x in node.inputs], stop=varying)
         for node in self.body.nodes:
-            if rules.is_view(node) and node.inputs[0] in found:
+            is_free = rules.is_view(node) or (node in weights and node.op in _READ_THROUGH)
+            if is_free and found.issuperset(node.inputs):
                 found.update(node.outputs)
         return found
 
@@ -87,5 +95,11 @@ def _derived_weights(
     varying, largest = ir.descendants(step, others), sum(x.size for x in consts)
     dots = (node for node in step.nodes if node.op == "dot_general" and node.outputs[0] in varying)
     fixed = (x for node in dots for x in node.inputs if x not in varying)
-    sources = ir.frontier(fixed, lambda x: x.node is None or not rules.is_view(x.node))
+
+    def is_copied(x: ir.Value) -> bool:
+        if x.node is None or rules.is_view(x.node):
+            return False
+        return x.op not in _READ_THROUGH or x.nbytes <= _SMALL_BYTES
+
+    sources = ir.frontier(fixed, is_copied)
     return [x for x in sources if x.node is not None and x.size <= largest]

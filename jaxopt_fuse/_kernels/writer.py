@@ -94,13 +94,19 @@ class Writer:
         return [f"{self._element(self._size)} < {self._size}"]
 
     def compute(self, node: Node) -> None:
+        if rules.is_view(node):
+            self.read_through(node)
+            return
         operands = list(map(self.read, node.inputs))
         for result in node.outputs:
-            if rules.is_view(node):
-                self.readers[result] = _view(node, result, operands[0])
-                continue
             cost = scalars.INSTRUCTIONS.get(node.op, 1) * scalars.type_of(result.dtype).words ** 2
             self.define(result, lambda at, x=result: rules.element(node, x, at, operands), cost)  # type: ignore[misc]
+
+    def read_through(self, node: Node) -> None:
+        """Have each reader of a result of `node` compute the element that it wants."""
+        operands = list(map(self.read, node.inputs))
+        for result in node.outputs:
+            self.readers[result] = functools.partial(_element_of, node, result, operands)
 
     def define(self, value: Value, element: Callable[[At], Element], cost: int = 0) -> None:
         """Compute `value` into registers. A `cost` of 0 is for a copy, which needs no rounding."""
@@ -268,5 +274,6 @@ class Writer:
             self.line(f"{total} = {merge(total, 'other')};")
 
 
-def _view(node: Node, result: Value, operand: Reader) -> Reader:
-    return lambda at: operand(rules.view_index(node, result, at) or ())
+def _element_of(node: Node, result: Value, operands: Sequence[Reader], at: At) -> str:
+    text = str(rules.element(node, result, at, operands))
+    return text if rules.is_view(node) else f"({scalars.type_of(result.dtype).rounded(text)})"

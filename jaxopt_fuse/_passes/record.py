@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-from jaxopt_fuse._ir import Node, source_line
+from jaxopt_fuse._ir import Graph, Node, is_per_device, source_line
 from jaxopt_fuse._target import CPU, Target
 
 
@@ -44,6 +44,10 @@ class Context:
     passes: Collection[str] = ()
     pass_name: str = ""
     decisions: list[Decision] = dataclasses.field(default_factory=list)
+
+    def inside(self, graph: Graph) -> "Context":
+        """This context, for a body at any depth."""
+        return dataclasses.replace(self, auto_sharded=False) if is_per_device(graph) else self
 
     def applied(self, node: Node | None, code: str, message: str, listing: str = "") -> None:
         """Record what was done, at the source line of `node`."""

@@ -142,6 +142,30 @@ def test_inference_runs_in_blocks_with_odd_steps_left_over():
     assert_trees_match(evaluate(result.fun, *args), evaluate(lstm, *args), atol=1e-5)
 
 
+def test_inference_joins_and_casts_large_weights_without_a_copy():
+    layer, xs = nn.RNN(nn.LSTMCell(72, dtype=jnp.bfloat16)), normal(2, 20, 72)
+    variables = filled(jax.eval_shape(layer.init, jax.random.key(0), xs))
+    variables = jax.tree.map(lambda x: x / 4, variables)
+    result = on_the_chip(layer.apply, variables, xs)
+    assert [kernel.source.count("Weights<") for kernel in kernels_of(result)] == [2]
+    assert all(x.size < 72 * 72 for node in result.graph.nodes for x in node.outputs)
+    actual, expected = (evaluate(fun, variables, xs) for fun in (result.fun, layer.apply))
+    assert_trees_match(actual, expected, atol=0.02)
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_inside_a_shard_map_on_an_auto_mesh():
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:2])
+    rows = jax.P(None, "rows")
+    layer = jax.shard_map(
+        lambda *args: lstm(*args)[1], mesh=mesh, in_specs=(jax.P(), rows), out_specs=rows
+    )
+    xs = jax.device_put(normal(20, 6, WIDTH), jax.NamedSharding(mesh, rows))
+    with forced(is_by_rows=False):
+        result = planned(with_gradients(layer), lstm_weights(WIDTH), xs)
+    assert [kernel.source.count("Weights<") for kernel in kernels_of(result)] == [1, 1]
+
+
 def test_a_gradient_of_a_gradient_sees_the_plain_loops():
     fun, *args = with_gradients(lstm), lstm_weights(WIDTH), XS
     penalty = lambda fun: jax.grad(lambda *args: jnp.sum(fun(*args)[0][1] ** 2))

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxopt_fuse._kernels.teams import choice
 from jaxopt_fuse._kernels.teams.team import Members
+from tests.helpers import assert_trees_match
 from tests.kernels.checks import as_kernels, check, forced
 from tests.passes.loops.checks import evaluate, normal
 
@@ -113,6 +114,23 @@ def test_an_ensemble_has_a_team_for_each_member(team):
     w, xs = normal(3, 12, 20, scale=0.2), normal(3, 4, 5, 12)
     with on_team(TEAMS[team]):
         check(jax.vmap(there_and_back), w, xs, atol=1e-5)
+
+
+def test_a_small_matrix_beside_a_large_one():
+    def fun(w, down, up, xs):
+        return lax.scan(lambda h, x: (jnp.tanh(x + h @ w + jnp.sin(h @ down) @ up), h), xs[0], xs)
+
+    shapes = (256, 256), (256, 4), (4, 256), (100, 32, 256)
+    (verdict,) = as_kernels(fun, *(jax.ShapeDtypeStruct(x, "float32") for x in shapes)).decisions
+    assert verdict.listing.count("Weights<") == 3
+
+
+def test_a_linear_loop_with_a_mailbox_can_be_transposed():
+    w, xs = arguments(3, 20, 20)
+    fun = lambda xs: lax.scan(lambda h, x: (h @ w + x,) * 2, jnp.zeros((3, 20)), xs)[1]
+    with on_team(TEAMS["scattered"]):
+        ours = as_kernels(fun, xs).fun
+    assert_trees_match(*(jax.linear_transpose(f, xs)(xs) for f in (ours, fun)), atol=1e-5)
 
 
 def test_weights_that_a_step_uses_twice_are_held_once():

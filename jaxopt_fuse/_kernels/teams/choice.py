@@ -23,6 +23,7 @@ _BLOCK_SIZES = 128, 256, 512
 _TEAM_SIZES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64
 _MOST_ROWS = 32  # of a team
 _MOST_TILES = 8  # of a warp
+_LEAST_SHARE = 0.25  # of shared memory, since small weights have buffers too
 _SPARE_REGISTERS = 32  # for addresses and counters
 _CLUSTERED_SHARE = 0.86  # of the processors; a cluster cannot straddle two groups of them
 
@@ -63,7 +64,7 @@ def options(
         tilings = {}
         for weights in uses:
             share = math.prod(weights.shape) * itemsize(weights.format) / weight_bytes
-            room = int(share * free), int(share * target.shared_bytes)
+            room = int(share * free), int(max(share, _LEAST_SHARE) * target.shared_bytes)
             tilings[weights] = min(
                 _tilings(weights, members, *room, target), key=_cycles, default=None
             )

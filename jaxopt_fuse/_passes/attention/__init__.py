@@ -32,6 +32,7 @@ _FEWEST_SCORES = 2**21
 def run(graph: ir.Graph, context: Context) -> ir.Graph:
     if not context.target.has_mma or not any(node.op == "exp" for node in ir.walk(graph)):
         return graph
+    context = context.inside(graph)
     graph = ir.rewrite_bodies(graph, functools.partial(run, context=context))
     editor, order = ir.Editor(graph), {node: n for n, node in enumerate(graph.nodes)}
     constants = functools.cache(functools.partial(Constants, graph))

@@ -31,6 +31,7 @@ def run(graph: ir.Graph, context: Context) -> ir.Graph:
 def _rewrite(graph: ir.Graph, context: Context, around: Surroundings) -> ir.Graph:
     if not _holds_loop(graph):
         return graph
+    context = context.inside(graph)
     graph = thin.scan_indexed_arrays(ir.open_calls(graph), context)
     graph = _rewrite_bodies(graph, context, around)
     graph = _rewrite_whiles(Site(graph, context, around))

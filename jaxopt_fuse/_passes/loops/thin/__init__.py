@@ -31,12 +31,14 @@ class Candidate(NamedTuple):
       loop: As the user wrote it, but for its residuals.
       plan: Its stages, if matmuls can leave it.
       kernel_plan: The same, as suits a generated kernel for each.
+      merged: With as few matmuls as can be, for a kernel that takes all of it.
       refusal: Why it has no stages although it multiplies by weights.
     """
 
     loop: Loop
     plan: Plan | None = None
     kernel_plan: Plan | None = None
+    merged: Loop | None = None
     refusal: Refusal | None = None
 
 
@@ -61,16 +63,14 @@ def _plan(loop: Loop, site: Site) -> Candidate:
     # Reshaping copies weights, which may be partitioned, or for which a budget may have no room.
     may_copy = not context.auto_sharded and not isinstance(context.memory_budget, int)
     plan = make_plan(_for_launches(gathered, site.target) if may_copy else gathered)
+    merged = _for_kernels(gathered, site.target) if may_hold_weights(loop, site) else None
     # Differentiation makes such copies of the weights anyway.
     if not site.around.has_backward_loop and 2 * nbytes(plan.hoisted) > site.around.spare_for(loop):
         plan = make_plan(gathered)
         small = [value for value in plan.hoisted if value.size <= loop.width]
         plan, may_copy = dataclasses.replace(plan, hoisted=small), False
-    if may_copy and may_hold_weights(loop, site):
-        return Candidate(
-            loop, plan, make_plan(_for_kernels(gathered, site.target), rows_apart=True)
-        )
-    return Candidate(loop, plan, plan)
+    kernel_plan = make_plan(merged, rows_apart=True) if may_copy and merged else plan
+    return Candidate(loop, plan, kernel_plan, merged)
 
 
 def _for_launches(loop: Loop, target: Target) -> Loop:
@@ -79,5 +79,5 @@ def _for_launches(loop: Loop, target: Target) -> Loop:
 
 
 def _for_kernels(loop: Loop, target: Target) -> Loop:
-    loop = matmuls.merge(matmuls.separate(matmuls.widen(loop), target), vectors=True)
+    loop = matmuls.merge(matmuls.separate(matmuls.widen(loop), target), always=True)
     return gates.join_sums(matmuls.merge_after(loop)) if loop.is_backward else loop

@@ -176,13 +176,13 @@ def _is_cast_up(node: ir.Node) -> bool:
     )
 
 
-def merge(loop: Loop, *, vectors: bool = False) -> Loop:
+def merge(loop: Loop, *, always: bool = False) -> Loop:
     """Join matmuls that share their input, then recurrent ones whose results are added.
 
-    Recurrent ones of a single row are joined only with `vectors`.
+    Unless `always`, not those of a single row, nor those whose weights outweigh their inputs.
     """
-    loop = _merge_shared(loop, vectors)
-    return _merge_added(loop, [x for x in _recurrent_matmuls(loop) if vectors or not x.is_vector])
+    loop = _merge_shared(loop, always)
+    return _merge_added(loop, [x for x in _recurrent_matmuls(loop) if always or not x.is_vector])
 
 
 def merge_after(loop: Loop) -> Loop:
@@ -193,15 +193,13 @@ def merge_after(loop: Loop) -> Loop:
     )
 
 
-def _merge_shared(loop: Loop, vectors: bool) -> Loop:
+def _merge_shared(loop: Loop, always: bool) -> Loop:
     groups = collections.defaultdict(list)
     for dense in _matmuls(loop):
         cycle = loop.cycles.get(dense.output)
         activations = loop.length * (dense.input.size + dense.output.size)
-        is_worth_a_copy = (
-            (vectors or not dense.is_vector) if cycle else dense.weight.size <= activations
-        )
-        if is_worth_a_copy:
+        is_worth_a_copy = not dense.is_vector if cycle else dense.weight.size <= activations
+        if always or is_worth_a_copy:
             groups[dense.input, cycle, dense.signature].append(dense)
     editor = ir.Editor(loop.body)
     for first, *others in groups.values():

@@ -26,7 +26,7 @@ def offers(candidate: Candidate, site: Site) -> Iterator[Offer]:
     ways = [] if plan is None else [functools.partial(network_offer, plan, loop, site)]
     if plan is None or not loop.is_differentiated:
         require_no_effects(loop.node)
-        whole = plan.loop if plan else loop
+        whole = candidate.merged or loop
         ways.append(functools.partial(_whole_offer, whole, None, site))
         split = split_sums(whole)
         if split is not None and split.stacked_bytes <= site.around.spare_for(loop):

@@ -22,7 +22,7 @@ PASS = "loops"
 
 
 def offers(candidate: Candidate, site: Site) -> Iterator[Offer]:
-    loop, plan, _, refusal = candidate
+    loop, plan, refusal = candidate.loop, candidate.plan, candidate.refusal
     if refusal is not None:
         raise refusal
     if plan is None:
