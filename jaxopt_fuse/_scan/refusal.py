@@ -13,6 +13,10 @@ class Refusal(Exception):
         super().__init__(reason)
         self.code = code
 
+    def detached(self) -> "Refusal":
+        """A copy to keep. A traceback would make a cycle that holds the caller's arguments."""
+        return Refusal(self.code, str(self))
+
 
 def all_that_succeed(ways: Iterable[Callable[[], T]]) -> list[T]:
     """What each of `ways` returns, unless it is refused. If all are, raises the first refusal."""
@@ -21,7 +25,7 @@ def all_that_succeed(ways: Iterable[Callable[[], T]]) -> list[T]:
         try:
             found.append(way())
         except Refusal as refusal:
-            refusals.append(refusal)
+            refusals.append(refusal.detached())
     if not found:
-        raise refusals[0]
+        raise refusals[0].detached()
     return found

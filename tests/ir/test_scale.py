@@ -142,7 +142,8 @@ SIZES = {
 def test_work_grows_linearly(build):
     def work(size):
         step, *args = build(size)
-        return lines_run(lambda: jf.jit(step).trace(*args))
+        # By its platform a GPU gets no kernels, whose work stops growing at a limit.
+        return lines_run(lambda: jf.jit(step, target=jax.default_backend()).trace(*args))
 
     small, medium, large = (work(SIZES[build] * factor) for factor in (1, 2, 4))
     # The second step is twice the first if growth is linear, and four times if it is quadratic.

@@ -21,7 +21,7 @@ def leaky(w, xs):
 def forced(threads=None, is_by_rows=True):
     """Test programs are too small to gain, and get a kernel all the same."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(timing, "KERNEL_MARGIN", 0))
+        stack.enter_context(mock.patch.object(timing, "KERNEL_MARGIN", 1e-9))
         if not is_by_rows:  # unless a step has no weights
             by_rows = mapping._by_rows
             last = lambda *args: [(1.0, option) for _, option in by_rows(*args)]

@@ -41,6 +41,11 @@ def test_the_gradient_of_shared_weights_keeps_the_rows_apart():
     assert all("120 rows" in x.message for x in result.decisions if x.code == "one-kernel")
 
 
+def test_a_carry_that_becomes_a_python_scalar():
+    step = lambda carry, x: ((jnp.sin(carry[0]) + x, carry[1] + 0.5, 1.0), None)
+    check(lambda xs: lax.scan(step, (xs[0], 0.0, xs[0]), xs)[0], normal(9))
+
+
 def test_a_fori_loop():
     fun = lambda xs: lax.fori_loop(0, 9, lambda i, h: jnp.sin(h) + i * xs[8 - i], xs[0])
     check(fun, normal(9, 5))

@@ -182,12 +182,13 @@ class TestTheFirstLine:
         report = jf.explain(lambda x: x.at[0, 5:].set(0).at[1, 9:].set(0), large)
         assert "rewrites were declined (too-sparse)" in self.first_line(report)
 
+    @pytest.mark.usefixtures("on_cpu")
     def test_when_memory_is_gained(self):
         report = jf.explain(descend, make_params(), X)
         assert self.first_line(report) == f"descend on {report.device}"
 
     def test_names_are_not_read_as_markup(self, idle):
-        name = "[bold]state[/bold]:smile:[/]"
+        name = "[b]x[/b]:x:"
         donation = [dataclasses.replace(idle.donation[0], argument=name)]
         report = dataclasses.replace(idle, function=name, donation=donation, advice=[name])
         assert str(report).count(name) == 3

@@ -1,5 +1,7 @@
 """Which functions donate by themselves, and which arguments."""
 
+import gc
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -447,8 +449,12 @@ def test_duplicate_buffers_just_work(alias, warm, by_hand):
     assert_trees_equal(jf.unpack(other), weights())  # the teacher survives
 
 
-def test_an_rnn_may_start_h_and_c_from_one_array():
-    step, zeros = jf.jit(truncated_bptt), jnp.zeros((3, 4))
+@pytest.mark.parametrize("target", [None, "sm_90"])
+def test_an_rnn_may_start_h_and_c_from_one_array(target, request):
+    """No cycle that planning leaves behind may hold the first state."""
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    step, zeros = jf.jit(truncated_bptt, target=target), jnp.zeros((3, 4))
     expected = truncated_bptt(weights(), (zeros, zeros), sequence())
     state = step(weights(), (zeros, zeros), sequence())
     assert_trees_match(state, expected, atol=1e-4)

@@ -37,7 +37,7 @@ def _ask(candidate: Candidate, site: Site) -> tuple[_Offers, _Refusals]:
             try:
                 offers += ((backend.PASS, offer) for offer in backend.offers(candidate, site))
             except Refusal as refusal:
-                refusals.append((backend.PASS, refusal))
+                refusals.append((backend.PASS, refusal.detached()))
     return offers, refusals
 
 

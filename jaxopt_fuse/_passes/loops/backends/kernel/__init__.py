@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
+from jaxopt_fuse._ir import conform
 from jaxopt_fuse._kernels.flatten import require_no_effects
 from jaxopt_fuse._kernels.launch import require_usable
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
@@ -39,7 +41,12 @@ def offers(candidate: Candidate, site: Site) -> Iterator[Offer]:
 def _whole_offer(loop: Loop, split: Split | None, site: Site) -> Offer:
     """With a `split`, its sums over rows are taken after `loop`, which is what is left of it."""
     call = Call.of(loop, site)
-    function = call if split is None else functools.partial(split.run, call)
+
+    def function(*operands: Any) -> list[Any]:
+        if split is not None:
+            return split.run(call, *operands)
+        return list(map(conform, call(*operands), loop.results))
+
     seconds = timing.kernel_seconds(loop.length, call.mapped, site.target)
     note = f"ran a scan of {loop.length} steps as one kernel, with {call.mapped.description}"
     return Offer(seconds, "one-kernel", note, function, listing=call.mapped.kernel.source)

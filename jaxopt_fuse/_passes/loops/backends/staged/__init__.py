@@ -24,7 +24,7 @@ PASS = "loops"
 def offers(candidate: Candidate, site: Site) -> Iterator[Offer]:
     loop, plan, refusal = candidate.loop, candidate.plan, candidate.refusal
     if refusal is not None:
-        raise refusal
+        raise refusal.detached()
     if plan is None:
         return
     schedule, claims = schedule_loop(plan, site)
