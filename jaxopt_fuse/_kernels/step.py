@@ -96,10 +96,9 @@ def _derived_weights(
     dots = (node for node in step.nodes if node.op == "dot_general" and node.outputs[0] in varying)
     fixed = (x for node in dots for x in node.inputs if x not in varying)
 
-    def is_copied(x: ir.Value) -> bool:
-        if x.node is None or rules.is_view(x.node):
-            return False
-        return x.op not in _READ_THROUGH or x.nbytes <= _SMALL_BYTES
+    def is_copied(weights: ir.Value, x: ir.Value) -> bool:
+        is_read_through = x.op in _READ_THROUGH and weights.nbytes > _SMALL_BYTES
+        return x.node is not None and not rules.is_view(x.node) and not is_read_through
 
-    sources = ir.frontier(fixed, is_copied)
+    sources = (x for w in fixed for x in ir.frontier([w], functools.partial(is_copied, w)))
     return [x for x in sources if x.node is not None and x.size <= largest]
