@@ -94,6 +94,16 @@ def _fenced(data, at_end):
 
 
 @functools.cache
+def _precompiled_header():
+    """The folder that holds it, which goes when the process ends."""
+    folder = tempfile.TemporaryDirectory()
+    header, compiled = pathlib.Path(__file__).with_name("host.h"), f"{folder.name}/host.h.gch"
+    subprocess.run([COMPILER, *_OPTIONS.split(), "-c", header, "-o", compiled], check=True)
+    shutil.copy(header, folder.name)
+    return folder
+
+
+@functools.cache
 def _compile(kernel, count):
     nvrtc.compile_to_ptx(kernel.source, "sm_90")
     arguments = ", ".join(f"Pointer{{pointers[{n}]}}" for n in range(count))
@@ -107,8 +117,7 @@ def _compile(kernel, count):
         }}"""
     with tempfile.TemporaryDirectory() as folder:
         library = pathlib.Path(folder, "kernel.so")
-        header = pathlib.Path(__file__).with_name("host.h")
-        includes = ["-include", header, "-I", str(nvrtc.HEADERS)]
+        includes = ["-include", f"{_precompiled_header().name}/host.h", "-I", str(nvrtc.HEADERS)]
         subprocess.run(
             [COMPILER, *_OPTIONS.split(), *includes, "-o", library, "-x", "c++", "-"],
             input=kernel.source + main,

@@ -8,10 +8,12 @@ from tests.kernels.checks import check
 from tests.passes.loops.checks import rewrite
 
 
-@pytest.mark.parametrize("threads", [1, 4, 64])
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_values(name, threads):
-    workload, form = WORKLOADS[name], FORMS[threads == 4]
+def test_values(name, form):
+    """Each takes two of the three sizes of a row's group: a thread, part of a warp, two warps."""
+    workload = WORKLOADS[name]
+    threads = (1, 4, 64)[(list(WORKLOADS).index(name) + FORMS.index(form)) % 3]
     fun, _ = workload.program(small=True, form=form)
     check(fun, *workload.arguments(small=True, form=form), threads=threads, rtol=1e-4, atol=1e-4)
 

@@ -14,7 +14,8 @@ XS = np.random.default_rng(0).standard_normal((3, 2, 4), np.float32)
 
 
 def codes(fun, *args):
-    return {decision.code for decision in jf.explain(jf.jit(fun), *args).rewrites}
+    """Of the plan for a CPU: on a GPU most of these loops become kernels."""
+    return {decision.code for decision in jf.explain(jf.jit(fun, target="cpu"), *args).rewrites}
 
 
 def masked(x, t):
