@@ -11,7 +11,7 @@ from jaxopt_fuse._ir.analysis import (
     rounds,
     subgraph,
 )
-from jaxopt_fuse._ir.bodies import Scan, bodies, body, open_calls, rewrite_bodies, walk
+from jaxopt_fuse._ir.bodies import Scan, bodies, body, call_remat, open_calls, rewrite_bodies, walk
 from jaxopt_fuse._ir.editor import Editor
 from jaxopt_fuse._ir.emit import bind, conform, emit
 from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value, is_float, literal, nbytes
@@ -32,6 +32,7 @@ __all__ = [
     "bind",
     "bodies",
     "body",
+    "call_remat",
     "closed_over",
     "collecting_constants",
     "conform",

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -107,14 +108,17 @@ def open_calls(graph: Graph, wanted: Callable[[Scan], bool] = lambda scan: True)
     return editor.finish()
 
 
-def rewrite_bodies(graph: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:
+def rewrite_bodies(
+    graph: Graph, rewrite: Callable[[Graph], Graph], but: Container[str] = ()
+) -> Graph:
     """Apply `rewrite` to the body of each loop, branch, shard_map and recomputation in `graph`.
 
     Nodes with effects, and calls with derivatives or shardings of their own, are left as they are.
+    So are those whose operation is in `but`.
     """
     editor = Editor(graph)
     for node in graph.nodes:
-        if node.op in _REWRITERS and not node.effects:
+        if node.op in _REWRITERS and node.op not in but and not node.effects:
             results = _REWRITERS[node.op](editor, node, rewrite)
             if results is not None:
                 editor.replace(node.outputs, results)
@@ -194,21 +198,28 @@ def _rewrite_remat(editor: Editor, node: Node, rewrite: _Rewrite) -> list[Value]
     rewritten = rewrite(original)
     if rewritten is original:
         return None
+    return call_remat(editor, node, rewritten, node.inputs)
+
+
+def call_remat(editor: Editor, node: Node, body: Graph, inputs: Sequence[Value]) -> list[Value]:
+    """The checkpoint `node` with another `body` and `inputs`."""
+    given = node.params["prevent_cse"]
+    is_each = isinstance(given, tuple)  # one for each operand
+    barred = set(itertools.compress(node.inputs, given)) if is_each else set()
 
     def rerun(*operands: Any) -> Sequence[Any]:
         # `jax.checkpoint` would lose the barrier that keeps XLA from undoing the recomputation.
-        traced = jax.make_jaxpr(jax.checkpoint(functools.partial(emit, rewritten)))(*operands)
-        inner = read(traced)
+        inner = read(jax.make_jaxpr(jax.checkpoint(functools.partial(emit, body)))(*operands))
         (fresh,) = (n for n in inner.nodes if n.op == "remat2")
-        barriers = node.params["prevent_cse"]
-        if isinstance(barriers, tuple):  # one for each operand, and the constants come first
-            barriers = (False,) * (len(fresh.inputs) - len(barriers)) + barriers
-        params = {**node.params, "jaxpr": fresh.params["jaxpr"], "prevent_cse": barriers}
-        given = dict(zip(inner.inputs, operands, strict=True))
-        arrays = [x.data if isinstance(x, Constant) else given[x] for x in fresh.inputs]
-        return node.primitive.bind(*arrays, **params)
+        params = {**node.params, "jaxpr": fresh.params["jaxpr"]}
+        if is_each:
+            outer = dict(zip(inner.inputs, inputs, strict=True))
+            params["prevent_cse"] = tuple(outer.get(x) in barred for x in fresh.inputs)
+        arrays = dict(zip(inner.inputs, operands, strict=True))
+        args = [x.data if isinstance(x, Constant) else arrays[x] for x in fresh.inputs]
+        return node.primitive.bind(*args, **params)
 
-    return editor.call(rerun, *node.inputs, like=node)
+    return editor.call(rerun, *inputs, like=node)
 
 
 _REWRITERS = {

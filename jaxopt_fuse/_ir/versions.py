@@ -86,15 +86,15 @@ def on_read_of_deleted(array: Any, refuse: Callable[[], None]) -> None:
     vars(array)["_check_if_deleted"] = refuse
 
 
-def is_for_one_device(lowering: Any) -> bool:
-    """Whether a lowering rule is writing code that one device of this process runs as it is."""
+def is_for_devices(lowering: Any, count: int) -> bool:
+    """Whether a lowering rule is writing code that so many devices share, and not an export."""
     module = lowering.module_context
     axes = module.axis_context
     if module.lowering_parameters.for_export:
         return False
     if hasattr(axes, "manual_axes"):  # inside a `shard_map`
-        return set(axes.manual_axes) == set(axes.mesh.axis_names)
-    return getattr(axes, "num_devices", 1) == 1
+        return count == 1 and set(axes.manual_axes) == set(axes.mesh.axis_names)
+    return getattr(axes, "num_devices", 1) == count
 
 
 def with_device_named(lowering: Any) -> Any:
@@ -103,11 +103,10 @@ def with_device_named(lowering: Any) -> Any:
     JAX names the devices only if it has seen that primitive in the jaxpr.
     """
     module = lowering.module_context
-    if getattr(module.axis_context, "device_assignment", ()) is not None:
+    axes = module.axis_context
+    if getattr(axes, "device_assignment", ()) is not None or axes.num_devices != 1:
         return lowering
-    axes = dataclasses.replace(
-        module.axis_context, device_assignment=tuple(jax.local_devices()[:1])
-    )
+    axes = dataclasses.replace(axes, device_assignment=tuple(jax.local_devices()[:1]))
     return lowering.replace(module_context=module.replace(axis_context=axes))
 
 

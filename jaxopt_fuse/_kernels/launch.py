@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxopt_fuse._host.warn import warn_caller
 from jaxopt_fuse._ir.stand_in import Function, Opaque, StandIn
-from jaxopt_fuse._ir.versions import is_for_one_device
+from jaxopt_fuse._ir.versions import is_for_devices
 from jaxopt_fuse._kernels.cuda.nvrtc import compile_to_ptx
 from jaxopt_fuse._kernels.kernel import NAME, Kernel
 from jaxopt_fuse._scan.refusal import Refusal
@@ -107,7 +107,7 @@ def _config(kernel: Kernel, card: Target) -> str:
 
 
 def _lower_for_cuda(context: Any, *operands: Any, kernel: Kernel, **_: Any) -> Any:
-    card = local_card() if is_for_one_device(context) else None
+    card = local_card() if is_for_devices(context, 1) else None
     if card is not None and kernel.runs_on(card) and is_usable():
         try:
             config = _config(kernel, card)

@@ -1,12 +1,15 @@
 """The `attention` pass: masked attention as the user wrote it becomes cuDNN's, gradient included.
 
 `follow` names the axes of a product and tracks what is done to it. `match` proves that this is a
-softmax between two products and nothing else, and that the rest is its derivative. `fused` writes
-the call. The method is that of Dao et al., "FlashAttention" (2022), which stores no scores.
+softmax between two products and nothing else, and that the rest is its derivative. `terms` sorts
+out the masks, and `fused` writes the call. The method is that of Dao et al., "FlashAttention"
+(2022), which stores no scores.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,51 +19,85 @@ from jax.interpreters import mlir
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._host.warn import warn_caller
 from jaxopt_fuse._ir.stand_in import Opaque, StandIn
-from jaxopt_fuse._ir.versions import is_for_one_device, with_device_named
-from jaxopt_fuse._passes.attention.axes import CAST, FEATURES, Named, arrange
+from jaxopt_fuse._ir.versions import is_for_devices, with_device_named
+from jaxopt_fuse._passes.attention.axes import CAST, FEATURES, Named
 from jaxopt_fuse._passes.attention.constants import Constants
-from jaxopt_fuse._passes.attention.fused import Fused, Layout
-from jaxopt_fuse._passes.attention.match import Match, match, products_of_softmaxes
+from jaxopt_fuse._passes.attention.fused import Fused
+from jaxopt_fuse._passes.attention.layers import LAYERS, rewrite_layers
+from jaxopt_fuse._passes.attention.layout import Layout
+from jaxopt_fuse._passes.attention.match import Match, Role, match, products_of_softmaxes
+from jaxopt_fuse._passes.attention.shards import Placed, Shards, find_placed, find_shards
+from jaxopt_fuse._passes.attention.terms import Blind, Terms
 from jaxopt_fuse._passes.record import Context
 from jaxopt_fuse._scan.refusal import Refusal
 from jaxopt_fuse._target import LARGEST_HEAD, local_card
 
 _FEWEST_STEPS = 128  # of queries and of keys
 _FEWEST_SCORES = 2**21
+# How many times as many it takes to pay for the kernels that find blind queries, or for the branch
+# that computes them as written, at which the host waits for the device.
+_COST_OF_BLIND = {Blind.NEVER: 1, Blind.EVENLY: 4, Blind.AS_WRITTEN: 32}
 
 
 def run(graph: ir.Graph, context: Context) -> ir.Graph:
     if not context.target.has_mma or not any(node.op == "exp" for node in ir.walk(graph)):
         return graph
+    return _rewrite(graph, context, find_placed(graph, context))
+
+
+def _rewrite(graph: ir.Graph, context: Context, placed: Placed) -> ir.Graph:
     context = context.inside(graph)
-    graph = ir.rewrite_bodies(graph, functools.partial(run, context=context))
+
+    def fuse_all(bodies: Sequence[ir.Graph]) -> list[ir.Graph] | None:
+        """A backward step that computes its scores again gains only if it is fused."""
+        attempts = [dataclasses.replace(context, decisions=[]) for _ in bodies]
+        fused = [_rewrite(x, attempt, placed) for x, attempt in zip(bodies, attempts, strict=True)]
+        declined = [[x for x in attempt.decisions if not x.applied] for attempt in attempts]
+        is_kept = all(new is not old for new, old in zip(fused, bodies, strict=True))
+        is_kept &= len(bodies) == 1 or not any(declined)
+        reasons = max(declined, key=len)
+        context.decisions.extend(attempts[-1].decisions if is_kept else reasons)
+        return fused if is_kept else None
+
+    graph = rewrite_layers(graph, fuse_all)
+    graph = ir.rewrite_bodies(graph, lambda body: _rewrite(body, context, placed), but=LAYERS)
     editor, order = ir.Editor(graph), {node: n for n, node in enumerate(graph.nodes)}
     constants = functools.cache(functools.partial(Constants, graph))
     for product in products_of_softmaxes(graph):
         try:
             if (found := match(product, graph, order)) is None:
                 continue
-            _require_gain(found, graph, context)
-            fused = Fused(found, constants())
+            layout = Layout.of(found)
+            _require_size(layout, 1)
+            _require_kernel(found, graph)
+            shards = find_shards(found, layout, placed, context)
+            terms = Terms(found, layout, constants())
+            layout = layout if shards is None else layout.of_shard(shards.counts)
+            _require_size(layout, _COST_OF_BLIND[terms.blind])
         except Refusal as reason:
             context.declined(product, reason.code, f"left an attention as it is: {reason}")
             continue
-        _replace(editor, fused)
-        spared = f"{found.scores.value.size:,} scores"
-        context.applied(
-            product,
-            "fused-attention",
-            f"fused an attention with {fused.description}, sparing {spared}",
-        )
+        for is_forward in True, False:
+            if wanted := [x for x in found.results if (x[0] == "output") == is_forward]:
+                _replace(editor, Fused(found, terms, layout), wanted, shards, product)
+        message = f"with {terms.description}, sparing {found.scores.value.size:,} scores"
+        context.applied(product, "fused-attention", f"fused an attention {message}")
     return editor.finish()
 
 
-def _require_gain(found: Match, graph: ir.Graph, context: Context) -> None:
-    layout, scores = Layout.of(found), found.scores.value
-    query, key, value = (found.operands[role] for role in ("query", "key", "value"))
+def _require_size(layout: Layout, cost: int) -> None:
     steps = layout.sizes[layout.queries], layout.sizes[layout.keys]
-    if min(steps) < _FEWEST_STEPS or scores.size < _FEWEST_SCORES:
+    if min(steps) < _FEWEST_STEPS:
         raise Refusal("no-gain", f"at {steps[0]} queries by {steps[1]} keys it would be no faster")
+    if (scores := math.prod(map(layout.size, layout.of_scores))) < _FEWEST_SCORES * cost:
+        reason = f"it has {scores:,} scores on a device, and gains from {_FEWEST_SCORES * cost:,}"
+        if cost == _COST_OF_BLIND[Blind.AS_WRITTEN]:
+            reason += ", or from fewer if its only masks are `where`s that fill with one number"
+        raise Refusal("no-gain", reason)
+
+
+def _require_kernel(found: Match, graph: ir.Graph) -> None:
+    query, key, value = (found.operands[role] for role in ("query", "key", "value"))
     dtype = query.value.dtype
     outputs = (x.value for role, x in found.results if role == "output")
     is_rounded = all(
@@ -70,62 +107,47 @@ def _require_gain(found: Match, graph: ir.Graph, context: Context) -> None:
     )
     is_half = dtype in (jnp.bfloat16, jnp.float16) and key.value.dtype == value.value.dtype == dtype
     if not is_half or not (found.weights_dtype in (dtype, None) or is_rounded):
-        advice = f"bfloat16 would spare {2 * scores.nbytes:,} bytes of scores and weights"
+        advice = (
+            f"bfloat16 would spare {2 * found.scores.value.nbytes:,} bytes of scores and weights"
+        )
         raise Refusal("full-precision", f"cuDNN takes only half precision, and {advice}")
     head = query.sizes.get(FEATURES, 1)
     if head % 8 or head > LARGEST_HEAD or value.sizes.get(FEATURES) != head:
         reason = f"cuDNN takes heads of one size, a multiple of 8 up to {LARGEST_HEAD}"
         raise Refusal("head-size", f"{reason}, and not {head} and {value.sizes.get(FEATURES)}")
-    if context.auto_sharded or any(ir.is_partitioned(x.value) for x in found.operands.values()):
-        raise Refusal("partitioned", "it is fused on sharded arrays only inside a shard_map")
 
 
-def _replace(editor: ir.Editor, fused: Fused) -> None:
-    found, layout = fused.found, fused.layout
-
-    def forward(arrays: Any, wanted: Sequence[tuple[Any, Named]]) -> list[Any]:
-        output = fused.forward(arrays)
-        return [layout.split(output, like) for _, like in wanted]
-
-    def backward(arrays: Any, wanted: Sequence[tuple[Any, Named]]) -> list[Any]:
-        gradients = fused.backward(arrays)
-        return [
-            layout.split(gradients[role], like)
-            if isinstance(role, str)
-            else arrange(gradients[role], found.changes[role].operand.names, like.names)  # type: ignore[union-attr]
-            for role, like in wanted
-        ]
-
-    for direction in forward, backward:
-        if wanted := [x for x in found.results if (x[0] == "output") == (direction is forward)]:
-            leaves = fused.leaves + (
-                [found.operands["cotangent"].value] if direction is backward else []
-            )
-            function = functools.partial(direction, wanted=wanted)
-            _stand_in(editor, leaves, [x.value for _, x in wanted], function, found.product)
-
-
-def _stand_in(
+def _replace(
     editor: ir.Editor,
-    leaves: Sequence[ir.Value],
-    results: Sequence[ir.Value],
-    function: Callable[..., list[Any]],
+    fused: Fused,
+    wanted: Sequence[tuple[Role, Named]],
+    shards: Shards | None,
     like: ir.Node,
 ) -> None:
-    """The user's own nodes are the plain function."""
+    """With a stand-in, whose plain function is the user's own nodes."""
+    is_forward = wanted[0][0] == "output"
+    operands = {k: x for k, x in fused.operands.items() if k != "cotangent" or not is_forward}
+    leaves, results = [x.value for x in operands.values()], [x.value for _, x in wanted]
     reached = ir.frontier(results, set(leaves).__contains__)
     inputs = list(dict.fromkeys(x for x in (*leaves, *reached) if ir.literal(x) is None))
     plain = functools.partial(ir.emit, ir.subgraph(editor.graph, inputs, results))
     literals = {x: jnp.dtype(x.dtype).type(ir.literal(x)) for x in leaves if x not in inputs}
 
-    def fast(*arrays: Any) -> list[Any]:
-        return list(
-            map(ir.conform, function(literals | dict(zip(inputs, arrays, strict=True))), results)
-        )
+    def local(*arrays: Any) -> list[Any]:
+        return fused.compute(wanted, dict(zip(operands, arrays, strict=True)))
 
-    avals = tuple(value.aval for value in results)
+    whole = shards.map(local, [*operands.values()], [x for _, x in wanted]) if shards else local
+
+    def fast(*arrays: Any) -> list[Any]:
+        given = literals | dict(zip(inputs, arrays, strict=True))
+        return list(map(ir.conform, whole(*(given[x] for x in leaves)), results))
+
     bind = functools.partial(
-        fused_attention.bind, fast=Opaque(fast), plain=Opaque(plain), avals=avals
+        fused_attention.bind,
+        fast=Opaque(fast),
+        plain=Opaque(plain),
+        avals=tuple(value.aval for value in results),
+        devices=shards.mesh.size if shards else 1,
     )
     editor.replace(results, editor.call(bind, *inputs, like=like))
 
@@ -137,7 +159,7 @@ def lower_fast(context: Any, *operands: Any, fast: Opaque, **_: Any) -> Any:
 
 
 def _lower_for_cuda(context: Any, *operands: Any, **params: Any) -> Any:
-    card = local_card() if is_for_one_device(context) else None
+    card = local_card() if is_for_devices(context, params["devices"]) else None
     if card is None or not card.has_mma:
         return None
     try:

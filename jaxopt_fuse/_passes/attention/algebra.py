@@ -65,6 +65,13 @@ class Polynomial:
             terms.append((_product([*(term - inside), (Symbol((axis, inside), axes), 1)]), factor))
         return _collected(terms)
 
+    def without(self, symbol: Symbol, beside: Symbol) -> Polynomial:
+        """With one for `symbol` in each term that has a positive power of `beside`."""
+        return _collected(
+            (term - {(symbol, 1)} if dict(term).get(beside, 0) > 0 else term, factor)
+            for term, factor in self.terms.items()
+        )
+
     def is_close(self, other: Polynomial) -> bool:
         return self.terms.keys() == other.terms.keys() and all(
             math.isclose(factor, other.terms[term], rel_tol=1e-9)

@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 
 from jaxopt_fuse._ir import Node, Value, is_float, literal
+from jaxopt_fuse._ir.primitives import RELABELLING
 
 # For each axis its name, or None if the array is constant along it.
 Names = tuple[Hashable, ...]
@@ -42,7 +43,7 @@ def moved_axes(node: Node) -> dict[int, int] | None:
         return {source: axis for axis, source in enumerate(node.params["permutation"])}
     if node.op == "broadcast_in_dim":
         return dict(enumerate(map(int, node.params["broadcast_dimensions"])))
-    if node.op in ("copy", "name", "pvary", "stop_gradient"):
+    if node.op in ("copy", "name", "stop_gradient") or node.op in RELABELLING:
         return {axis: axis for axis in range(len(old))}
     if node.op == "squeeze" or (node.op == "reshape" and node.params["dimensions"] is None):
         before, after = ([i for i, n in enumerate(shape) if n > 1] for shape in (old, new))

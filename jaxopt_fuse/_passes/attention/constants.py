@@ -1,7 +1,8 @@
 """Evaluates the parts of attention that no argument affects: its scale, and many masks."""
 
 import functools
-from typing import NamedTuple
+import operator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -9,6 +10,16 @@ import numpy as np
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir.mobility import first_outside
 from jaxopt_fuse._ir.primitives import PURE
+from jaxopt_fuse._passes.attention.axes import CAST, Named, named, number_in, source_of
+
+_ON_NUMBERS: dict[str, Any] = {
+    CAST: lambda x: x,
+    "add": operator.add,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "select_n": lambda which, *cases: cases[int(which)],
+    "sub": operator.sub,
+}
 
 
 class Constants:
@@ -28,6 +39,28 @@ class Constants:
             return None
         with jax.core.eval_context():
             return np.asarray(jax.jit(functools.partial(ir.emit, recipe))()[0])
+
+
+def as_choice(array: Named, depth: int = 8) -> tuple[Named, float, float] | None:
+    """If `array` is one number where a boolean is false and another where it is true: all three."""
+    array = source_of(array)
+    if array.value.dtype == bool:
+        return array, 0.0, 1.0
+    if (node := array.value.node) is None or node.op not in _ON_NUMBERS or not depth:
+        return None
+    numbers = [number_in(value) for value in node.inputs]
+    if numbers.count(None) != 1:
+        return None
+    choice = as_choice(named(node.inputs[numbers.index(None)], array.names), depth - 1)
+    if choice is None:
+        return None
+
+    def result(given: float) -> float:
+        exact = _ON_NUMBERS[node.op](*(given if x is None else x for x in numbers))
+        with np.errstate(all="ignore"):
+            return float(np.asarray(exact).astype(array.value.dtype))
+
+    return choice[0], result(choice[1]), result(choice[2])
 
 
 class Band(NamedTuple):

@@ -23,6 +23,8 @@ from jaxopt_fuse._passes.attention.axes import (
     source_of,
 )
 
+MASKS = ("keep", "drop")
+
 _MOST_CHANGES = 12
 _MOST_TERMS = 16
 
@@ -30,12 +32,14 @@ _MOST_TERMS = 16
 class Change(NamedTuple):
     """`op` is "mul", "div" or "add" with `operand`; a `CAST` to `detail`; or "keep" or "drop".
 
-    The last two put the number `detail` where `operand` is false, or where it is true.
+    The last two put the number `detail` where `operand` is false, or where it is true. If
+    `is_added`, they add it there.
     """
 
     op: str
     operand: Named | None = None
     detail: Any = None
+    is_added: bool = False
 
 
 class Scores(NamedTuple):
@@ -57,6 +61,12 @@ def factor(array: Named) -> Polynomial:
     if (number := number_in(array.value)) is not None:
         return Polynomial.of(number)
     source = source_of(array, "all")
+    if (node := source.value.node) is not None and node.op == "select_n" and len(node.inputs) == 3:
+        condition, *cases = (named(value, source.names) for value in node.inputs)
+        numbers = [number_in(case.value) for case in cases]
+        if condition.value.dtype == bool and 0 in numbers:
+            kept = numbers.index(0) == 0
+            return indicator(condition, kept) * factor(cases[kept])
     source = source if source.value.op == "dot_general" else source_of(array)
     return Polynomial.of(Symbol(source, source.present))
 
@@ -72,6 +82,9 @@ class Trail:
     ends: The nodes that read such a value, and were not followed.
     keys: The name of the softmax's axis.
     softmax: What its `exp` was taken of, and the symbol for that `exp`.
+    mask: The indicator of the scores that are kept, if there is just one mask.
+    sums_kept: Whether a sum over those alone was taken for one over all. The two are equal for a
+      query that sees any key.
     """
 
     def __init__(self, product: Node, graph: Graph, order: Mapping[Node, int]) -> None:
@@ -82,6 +95,8 @@ class Trail:
         self.ends: list[Node] = []
         self.keys: Hashable = None
         self.softmax: tuple[Scores, Symbol] | None = None
+        self.mask: Polynomial | None = None
+        self.sums_kept = False
         pending, seen = [(order[product], product)], {product}
         while pending:
             _, node = heapq.heappop(pending)
@@ -184,6 +199,9 @@ class Trail:
             if node.op != "exp" or self.softmax is not None:
                 return None
             self.softmax = first, Symbol("exp", self.product.present)
+            masks = [x for x in first.changes if x.op in MASKS]
+            if len(masks) == 1 and masks[0].operand is not None:
+                self.mask = indicator(masks[0].operand, masks[0].op == "keep")
             return Polynomial.of(self.softmax[1])
         if node.op == "reduce_max" and len(summed := self._summed_names(node)) == 1:
             self.keys = summed[0] if self.keys is None else self.keys
@@ -197,13 +215,9 @@ class Trail:
     ) -> Polynomial | None:
         if node.op == "reduce_sum":
             summed = self._summed_names(node)
-            return (
-                meanings[0]
-                if not summed
-                else meanings[0].summed(self.keys)
-                if summed == [self.keys]
-                else None
-            )
+            if summed == [self.keys]:
+                return self._sum_over_keys(meanings[0])
+            return None if summed else meanings[0]
         if node.op == "select_n" and meanings[0] is None and len(meanings) == 3:
             if node.inputs[0].dtype != bool:
                 return None
@@ -225,6 +239,13 @@ class Trail:
         if node.op == "mul":
             return first * rest[0]
         return {"neg": -first, CAST: first}.get(node.op)
+
+    def _sum_over_keys(self, terms: Polynomial) -> Polynomial:
+        if self.mask is not None and self.softmax is not None:
+            whole = terms.without(self.mask.symbols.pop(), beside=self.softmax[1])
+            self.sums_kept |= whole != terms
+            terms = whole
+        return terms.summed(self.keys)
 
     def _unknown(self, node: Node, axes: frozenset[Hashable]) -> Polynomial:
         return Polynomial.of(Symbol(node, axes))

@@ -15,11 +15,13 @@ from jaxopt_fuse._passes.attention.axes import (
     names_of_operands,
     source_of,
 )
-from jaxopt_fuse._passes.attention.follow import Change, Trail, factor, indicator
+from jaxopt_fuse._passes.attention.follow import MASKS, Change, Trail, factor, indicator
 from jaxopt_fuse._scan.refusal import Refusal
 
 _ON_THE_WAY = {*ADDITIONS, CAST, "div", "mul", "select_n", "sub"}
 _FARTHEST = 24  # nodes between a product and its `exp`
+
+Role = str | int
 
 
 @dataclasses.dataclass
@@ -28,6 +30,7 @@ class Match:
     operands: The "query", "key" and "value", and the "cotangent" of the output if it is known.
     results: Each is the "output", or the gradient of one of the first three operands, or of the
       operand of the change at some position.
+    masks_weights: Whether the weights are set to zero where the scores were hidden.
     """
 
     product: ir.Node
@@ -35,8 +38,9 @@ class Match:
     keys: Hashable
     changes: Sequence[Change]
     operands: dict[str, Named]
-    results: list[tuple[str | int, Named]] = dataclasses.field(default_factory=list)
+    results: list[tuple[Role, Named]] = dataclasses.field(default_factory=list)
     weights_dtype: object = None
+    masks_weights: bool | None = None
 
     def take(self, role: str, array: Named) -> bool:
         """Whether `array` is the operand of that role, or the first that could be."""
@@ -87,6 +91,8 @@ def match(product: ir.Node, graph: ir.Graph, order: Mapping[ir.Node, int]) -> Ma
     if unproven or not graph.returned.isdisjoint(trail.meanings):
         reader = f"a {unproven[0].op}" if unproven else "the caller"
         raise Refusal("weights-read", f"its scores or weights are also read by {reader}")
+    if trail.sums_kept and not found.masks_weights:
+        return None
     return found
 
 
@@ -124,7 +130,7 @@ class _Proof:
         over_queries = self._of_queries == other.present and self._of_keys == result.present
         if not (over_keys or over_queries) or not all(map(_is_all_named, (other, result))):
             return False
-        if meaning.is_close(self.weights):
+        if self._are_weights(meaning):
             operand, role = ("value", "output") if over_keys else ("cotangent", "value")
             self.found.weights_dtype = array.value.dtype
         elif self._is_gradient(meaning, self.found.changes):
@@ -136,11 +142,20 @@ class _Proof:
         self.found.results.append((role, result))
         return self.found.take(operand, other)
 
+    def _are_weights(self, meaning: Polynomial) -> bool:
+        """They may be masked again after the softmax, if they are so for every reader."""
+        mask, found = self.trail.mask, self.found
+        is_masked = mask is not None and meaning.is_close(mask * self.weights)
+        if not is_masked and not meaning.is_close(self.weights):
+            return False
+        found.masks_weights = is_masked if found.masks_weights is None else found.masks_weights
+        return found.masks_weights == is_masked
+
     def _explains_sum(self, node: ir.Node, array: Named, meaning: Polynomial) -> bool:
         """The gradient of a bias that was broadcast."""
         names = [x for axis, x in enumerate(array.names) if axis not in node.params["axes"]]
         result, changes = named(node.outputs[0], names), self.found.changes
-        for position, (op, operand, sign) in enumerate(changes):
+        for position, (op, operand, sign, _) in enumerate(changes):
             is_bias = op == "add" and operand is not None and operand.present == result.present
             if is_bias and sign == 1 and self._is_gradient(meaning, changes[position + 1 :]):
                 self.found.results.append((position, result))
@@ -156,12 +171,13 @@ class _Proof:
             expected: Polynomial | None = weighted + -self.weights * weighted.summed(
                 self.trail.keys
             )
-            for op, operand, _ in changes:
+            for op, operand, *_ in changes:
                 if expected is not None and operand is not None and op != "add":
-                    is_mask = op in ("keep", "drop")
-                    by = indicator(operand, op == "keep") if is_mask else factor(operand)
+                    by = indicator(operand, op == "keep") if op in MASKS else factor(operand)
                     inverse = by.power(-1) if op == "div" else by
                     expected = inverse and expected * inverse
+            if expected is not None and self.found.masks_weights and self.trail.mask is not None:
+                expected *= self.trail.mask
             if expected is not None and meaning.is_close(expected):
                 return all(map(self.found.take, ("cotangent", "value"), operands))
         return False

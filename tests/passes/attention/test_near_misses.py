@@ -120,6 +120,32 @@ def test_another_function(options):
     assert "fused-attention" not in codes(functools.partial(attend, **options))
 
 
+@pytest.mark.parametrize(
+    "softmax",
+    [
+        lambda m, x: jnp.where(m.T, jax.nn.softmax(jnp.where(m, x, -1e9)), 0),
+        lambda m, x: jnp.where(m, 0, jax.nn.softmax(jnp.where(m, x, -1e9))),
+        lambda m, x: jnp.where(m, jax.nn.softmax(x), 0),
+        lambda m, x: (
+            (e := jnp.exp((y := jnp.where(m, x, -1e9)) - y.max(-1, keepdims=True)))
+            / e.sum(-1, keepdims=True, where=m)
+        ),
+    ],
+    ids=["another mask", "its opposite", "only afterwards", "only the sum"],
+)
+def test_weights_that_are_masked_otherwise_than_the_scores(softmax):
+    fun = lambda q, k, v, mask: attend(q, k, v, softmax=functools.partial(softmax, mask))
+    assert "fused-attention" not in codes(fun, *operands(), normal(STEPS, STEPS) > 0)
+
+
+def test_a_mask_that_needs_a_branch_needs_more_scores(monkeypatch):
+    monkeypatch.setattr(attention, "_FEWEST_SCORES", 100)
+    args = *operands(), normal(2, 1, 1, STEPS, dtype=HALF)
+    assert codes(lambda q, k, v, b: attend(q, k, v, lambda x: x + b), *args) == ["no-gain"]
+    hidden = lambda q, k, v, b: attend(q, k, v, lambda x: jnp.where(b > 0, x, -1e9))
+    assert codes(hidden, *args) == ["fused-attention"]
+
+
 def test_float32_is_advised_against():
     (verdict,) = planned(attend, *operands(dtype=np.float32)).decisions
     assert (

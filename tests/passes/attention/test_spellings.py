@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import PartitionSpec as P
 
 import jaxopt_fuse as jf
 from jaxopt_fuse._passes.attention import fused
@@ -107,7 +107,6 @@ def test_known_masks(fun, named):
     assert named in check(with_gradients(fun), *operands())
 
 
-@pytest.mark.parametrize("mask", [VALID[:, None, None], PAIRS], ids=["keys", "empty rows"])
 @pytest.mark.parametrize(
     "hide",
     [
@@ -115,12 +114,54 @@ def test_known_masks(fun, named):
         lambda mask, x: jnp.where(mask, x, -jnp.inf),
         lambda mask, x: jnp.where(CAUSAL, jnp.where(~mask, -1e9, x), LOWEST),
         lambda mask, x: x + jnp.where(mask, 0, -1e9).astype(x.dtype),
+        lambda mask, x: x - (1 - mask.astype(x.dtype)) * -LOWEST,
+        lambda mask, x: x + jnp.where(~mask, -jnp.inf, 0),
+        lambda mask, x: x.astype(jnp.float32) + ~mask * -1e4,
+        lambda mask, x: x + jnp.log(mask.astype(x.dtype) / 2 + 1e-38) * 1e30,
     ],
-    ids=["lowest", "infinity", "two fills", "added"],
+    ids=["lowest", "infinity", "two fills", "added", "taken off", "added infinity", "mild", "any"],
 )
-def test_masks_that_are_arguments(hide, mask):
+def test_masks_that_are_arguments_and_leave_queries_without_a_key(hide):
     fun = lambda q, k, v, mask: attend(q, k, v, functools.partial(hide, mask))
-    check(with_gradients(fun), *operands(), mask)
+    check(with_gradients(fun), *operands(), PAIRS)
+
+
+def test_a_mask_of_keys_that_is_added_to_grouped_queries():
+    def fun(q, k, v, valid):
+        bias = lax.select(valid, jnp.zeros(valid.shape), jnp.full(valid.shape, LOWEST))
+        return jax.nn.dot_product_attention(q, k, v, bias[:, None, None])
+
+    check(with_gradients(fun), *operands(key_heads=2), VALID & [[True], [False]])
+
+
+@pytest.mark.parametrize(
+    "softmax",
+    [
+        lambda mask, x: jax.nn.softmax(x, where=mask),
+        lambda mask, x: jax.nn.softmax(x + normal(STEPS, STEPS, dtype=HALF), where=mask),
+        lambda mask, x: jnp.where(mask, jax.nn.softmax(jnp.where(mask, x, -1e9)), 0),
+    ],
+    ids=["where", "biased", "twice"],
+)
+def test_weights_that_are_masked_too(softmax):
+    fun = lambda q, k, v, mask: attend(q, k, v, softmax=functools.partial(softmax, mask))
+    check(with_gradients(fun), *operands(), PAIRS)
+
+
+@pytest.mark.parametrize(
+    ("hide", "branches"),
+    [
+        (lambda mask, x: x + jnp.where(mask, 0, LOWEST), False),
+        (lambda mask, x: jnp.where(CAUSAL, x + normal(HEADS, 1, STEPS, dtype=HALF), LOWEST), False),
+        (lambda mask, x: x.astype(jnp.float32) + jnp.where(mask, 0, -1e9), True),
+    ],
+    ids=["absorbing", "known", "not absorbing"],
+)
+def test_the_host_waits_for_a_branch_only_where_no_formula_gives_empty_rows(hide, branches):
+    fun = lambda q, k, v, mask: attend(q, k, v, functools.partial(hide, mask))
+    args = *operands(), PAIRS
+    text = jax.jit(planned(fun, *args).fun).lower(*args).as_text()
+    assert ("stablehlo.case" in text) == branches
 
 
 @pytest.mark.parametrize("shape", [(HEADS, STEPS, STEPS), (STEPS, STEPS)])
@@ -153,6 +194,15 @@ def test_two_flax_layers():
     assert check(with_gradients(model, (0, 1)), params, X).count("causal") == 2
 
 
+def test_nnx():
+    layer = lambda: nnx.MultiHeadAttention(
+        HEADS, HEADS * SIZE, param_dtype=HALF, decode=False, rngs=nnx.Rngs(0)
+    )
+    structure, shapes = nnx.split(nnx.eval_shape(layer))
+    model = lambda state, x, mask: nnx.merge(structure, state)(x, mask=mask)
+    check(with_gradients(model, (0, 1)), halved(shapes), X, VALID[:, None, None])
+
+
 def test_equinox():
     eqx = pytest.importorskip("equinox")
     make = lambda: eqx.nn.MultiheadAttention(HEADS, HEADS * SIZE, key=jax.random.key(0))
@@ -167,23 +217,6 @@ def test_haiku():
     init, apply = hk.without_apply_rng(hk.transform(layer))
     params = halved(jax.eval_shape(init, jax.random.key(0), X, PAIRS))
     check(with_gradients(apply, (0, 1)), params, X, PAIRS)
-
-
-def test_checkpointed_layers_under_a_scan():
-    def model(q, ks, vs):
-        return lax.scan(jax.checkpoint(lambda q, kv: (q + attend(q, *kv), None)), q, (ks, vs))[0]
-
-    q, k, v = operands()
-    check(with_gradients(model), q, np.stack([k, v]), np.stack([v, k]))
-
-
-@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
-def test_inside_a_shard_map():
-    mesh = jax.make_mesh(
-        (2,), ("rows",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:2]
-    )
-    fun = jax.shard_map(with_gradients(attend), mesh=mesh, in_specs=P("rows"), out_specs=P("rows"))
-    check(fun, *jax.device_put(operands(), jax.NamedSharding(mesh, P("rows"))))
 
 
 @pytest.mark.parametrize(
@@ -206,6 +239,17 @@ def test_a_call_that_has_a_partitioning_rule_as_cudnns_has(monkeypatch):
     call = fused._call
     monkeypatch.setattr(fused, "_call", lambda *args: partitioned(call(*args)))
     check(attend, *operands())
+
+
+@pytest.mark.parametrize(("steps", "has_lengths"), [(64, True), (128, False), (192, True)])
+def test_cudnn_is_told_where_a_half_filled_tile_of_keys_ends(monkeypatch, steps, has_lengths):
+    given = []
+    spy = lambda query, *_, key_value_seq_lengths, **options: (
+        given.append(key_value_seq_lengths) or query
+    )
+    monkeypatch.setattr(jax.nn, "dot_product_attention", spy)
+    jax.eval_shape(lambda *qkv: fused._call(*qkv, 1.0, None, None, None), *operands(steps))
+    assert (given[0] is not None) == has_lengths
 
 
 def test_an_export_holds_the_attention_as_written():

@@ -10,7 +10,6 @@ import dataclasses
 import functools
 from collections.abc import Callable, Collection, Container, Sequence
 
-import jax
 from jax import lax
 
 from jaxopt_fuse import _ir as ir
@@ -22,6 +21,7 @@ from jaxopt_fuse._passes.loops.analyse.network import may_hold_weights
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
 from jaxopt_fuse._scan.loop import Loop
 from jaxopt_fuse._scan.pairing import Pair
+from jaxopt_fuse._scan.recompute import recompute, stack_of
 
 # An `exp` or a `concatenate` in a backward step costs more than reading its result: a selective
 # scan took half as long again with the one, and a stencil a twentieth longer with the other.
@@ -94,7 +94,7 @@ def _shrink(
         return None
 
     added = [value for value in kept if value not in stacked]
-    stacked.update({value: _stand_in(value, forward.length) for value in added})
+    stacked.update({value: stack_of(value, forward.length) for value in added})
     outputs = [*forward.carry_out, *(inside[y] for y in public), *added]
     lean = dataclasses.replace(
         forward,
@@ -105,7 +105,7 @@ def _shrink(
     )
     recipe = ir.subgraph(forward.body, [*forward.step_consts, *kept], wanted)
     sources = [stacked[value] for value in kept]
-    rebuilt = _recompute(backward, list(residuals), recipe, list(forward.consts), sources)
+    rebuilt = recompute(backward, list(residuals), recipe, list(forward.consts), sources)
     return lean, dataclasses.replace(rebuilt, is_edited=True, freed=backward.freed + saved)
 
 
@@ -134,45 +134,9 @@ def _join(forward: Loop, backward: Loop, residuals: list[ir.Value]) -> tuple[Loo
     editor = ir.Editor(forward.body)
     (whole,) = editor.call(lambda *arrays: lax.concatenate(arrays, axis), *pieces)
     body = editor.finish([*forward.carry_out, *inside.values(), whole])
-    stack = _stand_in(whole, forward.length)
+    stack = stack_of(whole, forward.length)
     recipe = ir.trace(lambda array: lax.split(array, sizes, axis), whole.aval)
     return (
         dataclasses.replace(forward, body=body, ys=[*inside, stack]),
-        _recompute(backward, residuals, recipe, [], [stack]),
+        recompute(backward, residuals, recipe, [], [stack]),
     )
-
-
-def _stand_in(value: ir.Value, length: int) -> ir.Value:
-    """A name for the stack of `value`, which no node computes until the new loop is traced."""
-    return ir.Value(jax.core.ShapedArray((length, *value.shape), value.dtype))
-
-
-def _recompute(
-    loop: Loop,
-    residuals: list[ir.Value],
-    recipe: ir.Graph,
-    consts: list[ir.Value],
-    sources: list[ir.Value],
-) -> Loop:
-    """`loop`, getting each step of `residuals` from `recipe` on `consts` and `sources`."""
-    const_ports = dict(zip(loop.consts, loop.step_consts, strict=True))
-    x_ports = {x: port for x, port in zip(loop.xs, loop.step_xs, strict=True) if x not in residuals}
-    for index, (outer, inner) in enumerate(zip([*consts, *sources], recipe.inputs, strict=True)):
-        (const_ports if index < len(consts) else x_ports).setdefault(outer, ir.Value(inner.aval))
-
-    inputs = [*const_ports.values(), *loop.carry_in, *x_ports.values()]
-    editor = ir.Editor(ir.Graph(inputs, (), ()))
-    arguments = [*(const_ports[c] for c in consts), *(x_ports[x] for x in sources)]
-    steps = x_ports | dict(zip(residuals, editor.inline(recipe, *arguments), strict=True))
-    outputs = editor.inline(
-        loop.body,
-        *(const_ports[c] for c in loop.consts),
-        *loop.carry_in,
-        *(steps[x] for x in loop.xs),
-    )
-    body = editor.finish(outputs)
-
-    const_ports = {outer: port for outer, port in const_ports.items() if body.use_count(port)}
-    inputs = [*const_ports.values(), *loop.carry_in, *x_ports.values()]
-    body = ir.Graph(inputs, body.nodes, body.outputs)
-    return dataclasses.replace(loop, body=body, consts=list(const_ports), xs=list(x_ports))

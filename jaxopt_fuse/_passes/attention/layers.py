@@ -1,0 +1,137 @@
+"""Brings together the parts of an attention that a scan or a checkpoint keeps apart.
+
+The masks are made outside, and move in. Differentiation stacks a scan's scores for the backward
+loop, whose step now computes them again, as under `jax.checkpoint`.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+
+from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._ir.primitives import ARITHMETIC, RELABELLING, VIEWS
+from jaxopt_fuse._passes.attention.follow import Trail
+from jaxopt_fuse._passes.attention.match import match, products_of_softmaxes
+from jaxopt_fuse._scan.loop import Loop
+from jaxopt_fuse._scan.pairing import Pair, find_pairs
+from jaxopt_fuse._scan.recompute import recompute, stack_of
+from jaxopt_fuse._scan.refusal import Refusal
+
+# What masks and scales are made with. They fuse into whatever reads them.
+_SUNK = (
+    ARITHMETIC | RELABELLING | VIEWS | {"broadcast_in_dim", "div", "iota", "rsqrt", "slice", "sqrt"}
+)
+
+LAYERS = ("remat2", "scan")
+
+Fuse = Callable[[Sequence[ir.Graph]], Sequence[ir.Graph] | None]
+
+
+def rewrite_layers(graph: ir.Graph, fuse: Fuse) -> ir.Graph:
+    """`fuse` is given a body, or a scan's and its backward one's. It may return better ones."""
+    editor = ir.Editor(graph)
+    done: set[ir.Node] = set()
+
+    def replace(loops: Sequence[Loop]) -> None:
+        done.update(loop.node for loop in loops)
+        loops = [_with_masks_inside(loop, graph) for loop in loops]
+        if (bodies := fuse([loop.body for loop in loops])) is None:
+            return
+        new: dict[ir.Value, ir.Value] = {}
+        for loop, body in zip(loops, bodies, strict=True):
+            operands = (new.get(x, x) for x in loop.operands)
+            results = editor.call(loop.with_body(body).as_scan().emit, *operands, like=loop.node)
+            new.update(zip(loop.results, results, strict=True))
+        old = [x for x in new if x.node is not None]
+        editor.replace(old, map(new.__getitem__, old))
+
+    for pair in find_pairs(graph):
+        if loops := _without_stored_scores(pair, graph):
+            replace(loops)
+    for node in graph.nodes:
+        if node.op not in LAYERS or node in done or node.effects or not _may_attend(node):
+            continue
+        if node.op == "scan":
+            replace([Loop.of(node, graph, False)])
+            continue
+        inputs, body = _sink(node.inputs, ir.bodies(node)[0], graph)
+        for fused in fuse([body]) or ():
+            editor.replace(node.outputs, ir.call_remat(editor, node, fused, inputs))
+    return editor.finish()
+
+
+def _may_attend(node: ir.Node) -> bool:
+    return any(
+        any(products_of_softmaxes(x)) or any(map(_may_attend, x.nodes)) for x in ir.bodies(node)
+    )
+
+
+def _without_stored_scores(pair: Pair, graph: ir.Graph) -> list[Loop]:
+    """Both loops, with only what the scores are made from passed between them; or neither."""
+    scans = (pair.forward, *pair.backwards)
+    if len(scans) != 2 or any(scan.node.effects for scan in scans):
+        return []
+    forward, backward = (Loop.of(scan.node, graph, False) for scan in scans)
+    if not _may_attend(forward.node):
+        return []
+    forward = _with_masks_inside(forward, graph)
+    body = forward.body
+    followed = set(_scores_and_weights(body))
+    inside = dict(zip(forward.ys, forward.step_ys, strict=True))
+    if not any(inside[y] in followed for y in pair.residuals):
+        return []
+
+    def is_redone(value: ir.Value) -> bool:
+        return value in followed or _is_made_from_less(value) or value not in forward.varying
+
+    dropped = [y for y in pair.residuals if is_redone(inside[y])]
+    wanted = [inside.pop(y) for y in dropped]
+    kept = [x for x in ir.frontier(wanted, lambda x: not is_redone(x)) if x in forward.varying]
+    stacks = {x: y for y, x in inside.items()} | dict(zip(forward.step_xs, forward.xs, strict=True))
+    added = {x: stack_of(x, forward.length) for x in kept if x not in stacks}
+    lean = dataclasses.replace(
+        forward,
+        body=ir.subgraph(body, body.inputs, [*forward.carry_out, *inside.values(), *added]),
+        ys=[*inside, *added.values()],
+    )
+    recipe = ir.subgraph(body, [*forward.step_consts, *kept], wanted)
+    sources = [(stacks | added)[x] for x in kept]
+    return [lean, recompute(backward, dropped, recipe, list(forward.consts), sources)]
+
+
+def _scores_and_weights(body: ir.Graph) -> Iterator[ir.Value]:
+    """Of each attention in `body` that is held back by their being read."""
+    order = {node: n for n, node in enumerate(body.nodes)}
+    for product in products_of_softmaxes(body):
+        try:
+            match(product, body, order)
+        except Refusal as reason:
+            yield from Trail(product, body, order).meanings if reason.code == "weights-read" else ()
+
+
+def _is_made_from_less(value: ir.Value) -> bool:
+    """Whether cheap operations make `value` from booleans, integers and smaller arrays."""
+    sources = ir.frontier(
+        [value], lambda x: x.op not in _SUNK or (x.dtype == bool and x is not value)
+    )
+    return value.op in _SUNK and not any(
+        ir.is_float(x) and x.size >= value.size > 1 for x in sources
+    )
+
+
+def _with_masks_inside(loop: Loop, graph: ir.Graph) -> Loop:
+    consts, body = _sink(loop.consts, loop.body, graph)
+    return dataclasses.replace(loop, body=body, consts=consts)
+
+
+def _sink(
+    operands: Sequence[ir.Value], body: ir.Graph, graph: ir.Graph
+) -> tuple[list[ir.Value], ir.Graph]:
+    """Others for the first `operands` of `body`, and a body that makes the masks among them."""
+    sunk = [x for x in operands if isinstance(x, ir.Constant) or _is_made_from_less(x)]
+    reached = ir.frontier(sunk, lambda x: x.op not in _SUNK)
+    outer = [*(x for x in operands if x not in sunk), *reached]
+    ports = {x: ir.Value(x.aval) for x in outer if not isinstance(x, ir.Constant)}
+    rest = body.inputs[len(operands) :]
+    editor = ir.Editor(ir.Graph([*ports.values(), *rest], (), ()))
+    made = editor.inline(ir.subgraph(graph, ports, operands), *ports.values())
+    return list(ports), editor.finish(editor.inline(body, *made, *rest))
