@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from jaxopt_fuse._sequence.indexing import reverse_rows, take_one
@@ -80,7 +81,12 @@ def softmax(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
 
 @_kernel
 def log_softmax(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
-    return _normalise(jax.nn.log_softmax, x, valid, axis, padding=-jnp.inf)
+    x = _inexact(x)
+    largest = jnp.expand_dims(_valid_max(lax.stop_gradient(x), valid, axis), axis)
+    shifted = fill_padding(widen(x) - widen(largest), valid, axis, -jnp.inf)
+    # Without the barrier, XLA takes the logarithm again for every step.
+    normaliser = lax.optimization_barrier(jnp.log(jnp.exp(shifted).sum(axis, keepdims=True)))
+    return fill_padding((shifted - normaliser).astype(x.dtype), valid, axis, -jnp.inf)
 
 
 @_kernel
@@ -114,19 +120,12 @@ def _zero_empty_rows(rows: jax.Array, counts: jax.Array) -> jax.Array:
     return fill_padding(rows[None], counts, 0)[0]
 
 
-def _normalise(
-    fun: Callable[..., jax.Array], x: jax.Array, valid: jax.Array, axis: int, padding: float
-) -> jax.Array:
-    x = _inexact(x)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _valid_softmax(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
     # An empty row is filled with zeros, because a softmax of nothing but -inf is NaN.
     absent = per_row(jnp.where(count_steps(valid, axis) > 0, -jnp.inf, 0.0), x.ndim, axis)
     scores = fill_padding(widen(x), valid, axis, absent)
-    return fill_padding(fun(scores, axis=axis).astype(x.dtype), valid, axis, padding)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _valid_softmax(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
-    return _normalise(jax.nn.softmax, x, valid, axis, padding=0.0)
+    return fill_padding(jax.nn.softmax(scores, axis).astype(x.dtype), valid, axis)
 
 
 @_valid_softmax.defjvp
