@@ -105,6 +105,6 @@ REPEATABLE = MOVABLE | frozenset(
     reduce_window_sum rng_bit_generator scaled_matmul_wrapper scatter_add schur
     select_and_gather_add select_and_scatter select_and_scatter_add svd symmetric_product
     triangular_solve tridiagonal tridiagonal_solve
-    fused_attention
+    fused_attention substituted_kernel
     """.split()  # noqa: SIM905
 )

@@ -86,11 +86,14 @@ def on_read_of_deleted(array: Any, refuse: Callable[[], None]) -> None:
     vars(array)["_check_if_deleted"] = refuse
 
 
+def is_for_export(lowering: Any) -> bool:
+    return bool(lowering.module_context.lowering_parameters.for_export)
+
+
 def is_for_devices(lowering: Any, count: int) -> bool:
     """Whether a lowering rule is writing code that so many devices share, and not an export."""
-    module = lowering.module_context
-    axes = module.axis_context
-    if module.lowering_parameters.for_export:
+    axes = lowering.module_context.axis_context
+    if is_for_export(lowering):
         return False
     if hasattr(axes, "manual_axes"):  # inside a `shard_map`
         return count == 1 and set(axes.manual_axes) == set(axes.mesh.axis_names)

@@ -24,6 +24,7 @@ def applies(query: jax.Array, key: jax.Array, value: jax.Array, is_causal: bool)
     steps, key_steps, head_size = query.shape[1], key.shape[1], query.shape[3]
     return (
         query.dtype in (jnp.float16, jnp.bfloat16)
+        and not any(map(jax.export.is_symbolic_dim, (*query.shape, *key.shape)))
         and query.size > 0
         and head_size % 8 == 0
         and head_size <= LARGEST_HEAD

@@ -1,26 +1,31 @@
 """Run a vendor kernel in place of a plain JAX function, and keep every transformation.
 
-A vendor kernel comes with a backward pass and little else: no forward mode, no second
-derivative, and batching and partitioning rules that mishandle per-row lengths. So the kernel is
+A vendor kernel comes with a backward pass and little else: no forward mode, no second derivative,
+no export, and batching and partitioning rules that mishandle per-row lengths. So the kernel is
 only ever called, never transformed. Derivatives it lacks come from the plain function, and `vmap`
 and sharding work on the rows, which are independent.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxopt_fuse._ir.derivatives import jvp_by
+from jaxopt_fuse._ir.versions import is_for_export
 
 Arrays = tuple[jax.Array, ...]
 RowWise = Callable[[Arrays, Arrays], jax.Array]
+Direction = Literal["forward", "tangent", "backward"]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def substitute(
     plain: RowWise, kernel: RowWise, platform: str, operands: Arrays, lengths: Arrays
 ) -> jax.Array:
@@ -28,97 +33,95 @@ def substitute(
 
     Every array leads with the batch axis. The result has the type of the first operand.
     """
-    return _call(_forward, plain, kernel, platform, operands, lengths)[0]
+    call = _Call(plain, kernel, platform, len(operands), len(operands) + len(lengths), "forward")
+    return call.bind(*operands, *lengths)[0]
 
 
-@substitute.defjvp
-def _substitute_jvp(
-    plain: RowWise, kernel: RowWise, platform: str, primals: Any, tangents: Any
-) -> tuple[jax.Array, jax.Array]:
-    operands, lengths = primals
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """Takes `moving` operands, then lengths, `primals` in all; then tangents or a cotangent."""
 
-    # Without the checkpoint, reverse mode would compute and keep what `plain` needs, unused.
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def push_forward(directions: Arrays) -> jax.Array:
-        return jax.jvp(lambda operands: plain(operands, lengths), (operands,), (directions,))[1]
+    plain: RowWise = dataclasses.field(repr=False)
+    kernel: RowWise = dataclasses.field(repr=False)
+    platform: str
+    moving: int
+    primals: int
+    direction: Direction
 
-    def pull_back(cotangent: jax.Array) -> Arrays:
-        return _call(_backward, plain, kernel, platform, operands, lengths, cotangent)
+    def towards(self, direction: Direction) -> "_Call":
+        return dataclasses.replace(self, direction=direction)
 
-    output = substitute(plain, kernel, platform, operands, lengths)
-    return output, _apply_linear(push_forward, pull_back, tangents[0])
+    def bind(self, *arrays: Any) -> list[Any]:
+        """The kernel is traced now: JAX names the devices only if it sees how it is partitioned."""
+        fast = None
+        if self.direction != "tangent":
+            on_rows = functools.partial(_on_local_rows, functools.partial(self.run, self.kernel))
+            fast = jax.make_jaxpr(on_rows)(*arrays)
+        return _substituted.bind(*arrays, call=self, fast=fast)
 
+    def run(self, fun: RowWise, *arrays: Any) -> list[Any]:
+        operands, linear = arrays[: self.moving], arrays[self.primals :]
 
-def _forward(fun: RowWise, operands: Arrays, lengths: Arrays) -> Arrays:
-    """Make the very call that `_backward` repeats, so that XLA can merge the two."""
-    return (jax.vjp(lambda operands: fun(operands, lengths), operands)[0],)
+        def of_operands(*operands: Any) -> Any:
+            return fun(operands, arrays[self.moving : self.primals])
 
+        if self.direction == "tangent":
+            return [jax.jvp(of_operands, operands, linear)[1]]
+        # Forward, this is the very call that the backward pass repeats, so XLA merges the two.
+        output, pull_back = jax.vjp(of_operands, *operands)
+        return list(pull_back(*linear)) if self.direction == "backward" else [output]
 
-def _backward(fun: RowWise, operands: Arrays, lengths: Arrays, cotangent: jax.Array) -> Arrays:
-    return jax.vjp(lambda operands: fun(operands, lengths), operands)[1](cotangent)[0]
-
-
-def _apply_linear(
-    linear: Callable[[Arrays], jax.Array],
-    transpose: Callable[[jax.Array], Arrays],
-    inputs: Arrays,
-) -> jax.Array:
-    """Compute `linear(inputs)` such that reverse mode calls `transpose`.
-
-    A linear solve is the one thing in JAX that takes a custom transpose and still supports `vmap`
-    and further derivatives. With `L` for `linear`, `[[I, 0], [-L, I]] z = (inputs, 0)` has the
-    solution `z = (inputs, L inputs)`.
-    """
-
-    def matvec(pair: Any) -> Any:
-        return pair[0], pair[1] - linear(pair[0])
-
-    def solve(_: Any, pair: Any) -> Any:
-        return pair[0], pair[1] + linear(pair[0])
-
-    def transpose_solve(_: Any, pair: Any) -> Any:
-        return jax.tree.map(jnp.add, pair[0], transpose(pair[1])), pair[1]
-
-    # JAX transposes a solve only if all of its right-hand side depends on the tangents, and some
-    # inputs may be constant zeros. An empty sum is a zero that does; XLA folds it away.
-    zero = functools.reduce(jnp.add, [x[..., :0].sum() for x in inputs])
-    right = tuple(x + zero for x in inputs), jnp.broadcast_to(zero, inputs[0].shape)
-    return lax.custom_linear_solve(matvec, right, solve, transpose_solve)[1]
+    def run_plain(self, *arrays: Any) -> list[Any]:
+        return self.run(self.plain, *arrays)
 
 
-def _call(
-    direction: Callable[..., Arrays], plain: RowWise, kernel: RowWise, platform: str, *args: Any
-) -> Arrays:
-    """Call `direction` on whichever function suits the platform the program is lowered for."""
-    branches = {
-        platform: functools.partial(_on_local_rows, functools.partial(direction, kernel)),
-        "default": functools.partial(direction, plain),
-    }
-    return _map_as_more_rows(functools.partial(lax.platform_dependent, **branches))(*args)
+def _types(*avals: Any, call: _Call, **_: Any) -> list[Any]:
+    like = avals[: call.moving if call.direction == "backward" else 1]
+    return [aval.update(weak_type=False) for aval in like]
 
 
-def _map_as_more_rows(fun: Callable[..., Arrays]) -> Callable[..., Arrays]:
-    """Make `vmap` merge its axis into the batch axis instead of transforming `fun`."""
-    wrapped = jax.custom_batching.custom_vmap(lambda *args: fun(*args))
-
-    @wrapped.def_vmap
-    def merge_axes(size: int, is_mapped: list[Any], *args: Any) -> tuple[Arrays, Any]:
-        def merge(x: jax.Array, mapped: bool) -> jax.Array:
-            return lax.collapse(x if mapped else lax.broadcast(x, (size,)), 0, 2)
-
-        results = wrapped(*jax.tree.map(merge, args, tuple(is_mapped)))
-        split = tuple(x.reshape(size, -1, *x.shape[1:]) for x in results)
-        return split, (True,) * len(split)
-
-    return wrapped
+def _lower(context: Any, *operands: Any, call: _Call, fast: Any) -> Any:
+    platforms = context.platforms or context.module_context.platforms
+    is_fast = fast is not None and {*platforms} == {call.platform} and not is_for_export(context)
+    fun = core.jaxpr_as_fun(fast) if is_fast else call.run_plain
+    return mlir.lower_fun(fun, multiple_results=True)(context, *operands)
 
 
-def _on_local_rows(fun: Callable[..., Arrays], *args: Any) -> Arrays:
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call, **_: Any) -> Any:
+    if call.direction == "forward":
+        given = map(ad.instantiate_zeros, tangents[: call.moving])
+        return call.bind(*primals), call.towards("tangent").bind(*primals, *given)
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    return call.bind(*primals), jvp_by(call.run_plain, primals, moving)[1]
+
+
+def _transpose(cotangents: Sequence[Any], *arrays: Any, call: _Call, **_: Any) -> list[Any]:
+    opposite = call.towards("backward" if call.direction == "tangent" else "tangent")
+    results = opposite.bind(*arrays[: call.primals], *map(ad.instantiate_zeros, cotangents))
+    padded = [None] * call.primals + results
+    return [y if ad.is_undefined_primal(x) else None for x, y in zip(arrays, padded, strict=True)]
+
+
+def _batch(arrays: Sequence[Any], axes: Sequence[Any], *, call: _Call, **_: Any) -> Any:
+    """The mapped axis makes more rows."""
+    size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
+    leading = [batching.bdim_at_front(x, axis, size) for x, axis in zip(arrays, axes, strict=True)]
+    results = call.bind(*(lax.collapse(x, 0, 2) for x in leading))
+    return [y.reshape(*leading[0].shape[:2], *y.shape[1:]) for y in results], [0] * len(results)
+
+
+_substituted = core.Primitive("substituted_kernel")
+_substituted.multiple_results = True
+_substituted.def_impl(lambda *arrays, call, **_: call.run_plain(*arrays))
+_substituted.def_abstract_eval(_types)
+mlir.register_lowering(_substituted, _lower)
+ad.primitive_jvps[_substituted] = _jvp
+ad.primitive_transposes[_substituted] = _transpose
+batching.primitive_batchers[_substituted] = _batch
+
+
+def _on_local_rows(fun: Callable[..., list[Any]], *arrays: Any) -> list[Any]:
     """Call `fun` on each device's rows, with all arrays split the way the first one's rows are."""
-    leaves, structure = jax.tree.flatten(args)
-
-    def local(*leaves: jax.Array) -> Arrays:
-        return fun(*jax.tree.unflatten(structure, leaves))
 
     def shardings(mesh: Any, arguments: Any, arrays: Any) -> Any:
         rows = NamedSharding(mesh, PartitionSpec(*arguments[0].sharding.spec[:1]))
@@ -126,13 +129,13 @@ def _on_local_rows(fun: Callable[..., Arrays], *args: Any) -> Arrays:
 
     def partition(mesh: Any, arguments: Any, results: Any) -> Any:
         split = functools.partial(shardings, mesh, arguments)
-        return mesh, local, split(results), split(arguments)
+        return mesh, fun, split(results), split(arguments)
 
-    partitioned = custom_partitioning(local)
+    partitioned = custom_partitioning(lambda *arrays: fun(*arrays))
     partitioned.def_partition(
         partition, infer_sharding_from_operands=shardings, sharding_rule=_shared_rows_rule
     )
-    return partitioned(*leaves)
+    return partitioned(*arrays)
 
 
 def _shared_rows_rule(mesh: Any, arguments: Any, results: Any) -> str:

@@ -57,6 +57,16 @@ def second_derivative(attend, qkv, lengths, key_lengths):
     return jax.jvp(gradient, (qkv,), (qkv,))
 
 
+def gradient_of_a_gradient(attend, qkv, lengths, key_lengths):
+    gradient = jax.grad(lambda qkv: (attend(qkv, lengths, key_lengths) ** 2).sum() / 8)
+    return jax.grad(lambda qkv: sum((x**2).sum() for x in gradient(qkv)) / 8)(qkv)
+
+
+def transposed_twice(attend, qkv, lengths, key_lengths):
+    output, pull_back = jax.vjp(lambda qkv: attend(qkv, lengths, key_lengths), qkv)
+    return output, pull_back(output), jax.linear_transpose(pull_back, output)((qkv,))
+
+
 def mapped_over_lengths(attend, qkv, lengths, key_lengths):
     both_orders = jnp.stack([key_lengths, key_lengths[::-1] // 2]).clip(max=key_lengths)
     return jax.vmap(lambda n: with_gradients(attend, qkv, lengths, n))(both_orders)
@@ -73,6 +83,8 @@ TRANSFORMS = [
     with_gradients,
     forward_mode,
     second_derivative,
+    gradient_of_a_gradient,
+    transposed_twice,
     mapped_over_lengths,
     gradient_of_value_alone_in_a_scan,
 ]
@@ -213,6 +225,24 @@ def test_a_substituted_kernel_keeps_no_scores_for_the_backward_pass(with_kernel)
     assert [aval.shape for aval in saved if aval.ndim > 1] == [with_kernel[0].shape] * 3
 
 
+def assert_exports(qkv, lengths, key_lengths, tolerance):
+    """With fixed rows and with any number of them, and differentiable after it was stored."""
+    args = qkv, lengths, key_lengths
+    expected = jax.jit(functools.partial(with_gradients, reference))(*args)
+    for shapes in args, jax.export.symbolic_args_specs(args, "rows, ..."):
+        stored = jax.export.export(jax.jit(ours))(*shapes).serialize(vjp_order=1)
+        call = lambda *args, stored=stored: jax.export.deserialize(stored).call(*args[:3])
+        assert_close(with_gradients(call, *args), expected, tolerance)
+
+
+def test_an_export_holds_the_plain_function(with_kernel):
+    assert (
+        "custom_call"
+        not in jax.export.export(jax.jit(ours))(with_kernel, LENGTHS, KEY_LENGTHS).mlir_module()
+    )
+    assert_exports(with_kernel, LENGTHS, KEY_LENGTHS, 2e-5)
+
+
 def test_a_kernel_for_another_platform_is_not_compiled(with_kernel, monkeypatch):
     monkeypatch.setattr(cudnn, "PLATFORM", "tpu")
     assert "kernel_forward" not in assert_agrees(with_gradients, operands(size=3, heads=4))
@@ -256,6 +286,11 @@ def test_cudnn_shapes(options, is_causal):
     transform = functools.partial(with_gradients, is_causal=is_causal)
     program = assert_agrees(transform, gpu_operands(**options), *GPU_LENGTHS, tolerance=1e-1)
     assert "cudnn$fmhaSoftmaxBackward" in program
+
+
+@needs_cudnn
+def test_export_where_cudnn_applies():
+    assert_exports(gpu_operands(), *GPU_LENGTHS, 2e-2)
 
 
 @needs_cudnn
