@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from jax import lax
 
 # XLA fuses a concatenation into its reader up to about this many operands, and beyond that writes
@@ -27,3 +28,10 @@ def cut(flat: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
         lax.reshape(piece, flat.shape[:-1] + shape)
         for piece, shape in zip(pieces, shapes, strict=True)
     ]
+
+
+def cut_next(flat: Any, start: Any, shapes: Sequence[tuple[int, ...]]) -> tuple[list[Any], Any]:
+    """`cut` of the elements from `start` on, which is None for the first; and where they end."""
+    start, size = np.int32(0) if start is None else start, sum(map(math.prod, shapes))
+    part = lax.dynamic_slice_in_dim(flat, start, size, flat.ndim - 1, allow_negative_indices=False)
+    return cut(part, shapes), start + np.int32(size)

@@ -96,6 +96,18 @@ class Layout:
     def shapes_of(self, bucket: Bucket) -> tuple[Shape, ...]:
         return tuple(self.shapes[member] for member in bucket.members)
 
+    def require_whole(self, bucket: Bucket, array: Any, owner: str) -> None:
+        """Raise unless `array` has just the room for the members of `bucket`."""
+        size = sum(map(math.prod, self.shapes_of(bucket)))
+        if shape_of(array)[-1:] != (size,):
+            held = f"shape {array.shape}" if hasattr(array, "shape") else f"{array!r:.40}"
+            raise ValueError(
+                f"{owner} has {held} in place of the flat buffer of {size} elements that holds "
+                f"{jax.tree_util.keystr(self.paths[min(bucket.members)])} and "
+                f"{len(bucket.members) - 1} more. If it was stored, restore an intact copy. To "
+                "change the shapes of leaves, map over jaxopt_fuse.unpack(tree) instead."
+            )
+
     def batch(self, bucket: Bucket, leaves: Sequence[Any]) -> Shape:
         """The leading axes that `vmap` or `scan` has added to the members of `bucket`."""
         first = bucket.members[0]

@@ -58,7 +58,8 @@ def _to_dict(packed: Any) -> dict[str, Any]:
 
 
 def _from_dict(assemble: Assemble, target: Any, stored: Mapping[str, Any]) -> Any:
-    keys = target._layout.keys
+    layout, keys = target._layout, target._layout.keys
+    stored = stored if isinstance(stored, Mapping) else {type(stored).__name__: stored}
     if set(stored) != set(keys):
         raise ValueError(
             "The checkpoint does not have the layout of the Packed it is restored into: it lacks "
@@ -67,4 +68,6 @@ def _from_dict(assemble: Assemble, target: Any, stored: Mapping[str, Any]) -> An
             "max_leaf_size differs, or the checkpoint is not packed. Restore it into the tree it "
             "was saved from, and change the result of jaxopt_fuse.unpack."
         )
-    return assemble(target._layout, [stored[key] for key in keys])
+    for bucket, key in zip(layout.buckets, keys, strict=False):
+        layout.require_whole(bucket, stored[key], "The checkpoint")
+    return assemble(layout, [stored[key] for key in keys])

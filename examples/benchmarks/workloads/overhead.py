@@ -1,4 +1,4 @@
-"""What jaxopt_fuse itself costs on the host: per call, and per leaf while tracing."""
+"""What jaxopt_fuse itself costs on the host: per call, and per leaf on first use."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -17,10 +17,12 @@ _MOMENTUM = optax.sgd(0.1, momentum=0.9)
 
 
 def cases(tiny: bool) -> Iterator[Case]:
-    """The cost of a call, then that of tracing and lowering trees of growing size."""
+    """The cost of a call; then of tracing, and of a first use, for trees of growing size."""
     yield Case("call", partial(_call_contenders, 4 if tiny else 192))
     for leaves in (4, 8) if tiny else (500, 1500, 5000):
         yield Case(f"trace/{leaves}-leaves", partial(_trace_contenders, leaves), laps=2)
+    for leaves in (4,) if tiny else (300, 1000, 3000):
+        yield Case(f"first-use/{leaves}", partial(_first_use_contenders, leaves), laps=2)
 
 
 def _tree(leaves: int) -> dict[str, Any]:
@@ -65,4 +67,29 @@ def _trace_contenders(leaves: int) -> list[Peer]:
         Peer("jax.jit donated", partial(start, lineups.donating, tuple)),
         Peer("jf.jit packed", partial(start, jf.jit, jf.pack)),
         Peer("jf.jit plain", partial(start, jf.jit, tuple)),
+    ]
+
+
+def _first_use_contenders(leaves: int) -> list[Peer]:
+    """AdamW state for that many parameters. Each call starts with nothing traced or compiled."""
+    step, init = update_with(optax.adamw(0.1))
+
+    def start(use: Callable[[Any, Any], Any]) -> Runner:
+        state = init(jax.device_put(_tree(leaves)))
+        packed = jf.pack(state)
+
+        def run(calls: int) -> None:
+            for _ in range(calls):
+                jax.clear_caches()
+                jax.block_until_ready(use(state, packed))
+
+        return Runner(run)
+
+    def first_call(state: Any, packed: Any) -> Any:
+        return jf.jit(lineups.fresh(step))(jf.snapshot(packed), state[0])
+
+    return [
+        Peer("jf.pack", partial(start, lambda state, _: jf.pack(state))),
+        Peer("jf.unpack", partial(start, lambda _, packed: jf.unpack(packed))),
+        Peer("jf.jit packed", partial(start, first_call)),
     ]
