@@ -1,6 +1,6 @@
 """How a pass changes a graph: make new values, name the old ones they replace, and finish."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from jax.sharding import PartitionSpec
@@ -21,10 +21,14 @@ class Editor:
     """Builds a changed copy of `graph`, which itself stays as it is.
 
     New values may read any old or new value; `finish` finds an order and drops what became dead.
+
+    Attributes:
+      needed: After `finish`, the old and new nodes that the result was copied from.
     """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self.needed: Container[Node] = graph.nodes
         self._new = Builder()
         self._edits: list[dict[Value, Value]] = []
 
@@ -79,9 +83,10 @@ class Editor:
         """The edited graph, with other `outputs` if given; the original if nothing changed."""
         while outputs is not None or any(self._edits):
             try:
-                return _Rebuild(self.graph, self._edits).run(
+                graph, self.needed = _Rebuild(self.graph, self._edits).run(
                     self.graph.outputs if outputs is None else outputs
                 )
+                return graph
             except _Cycle as cycle:
                 self._edits[max(cycle.edits)] = {}
         return self.graph
@@ -113,7 +118,7 @@ class _Rebuild:
         self.effects = [node for node in graph.nodes if node.effects]
         self.previous_effect = dict(zip(self.effects[1:], self.effects, strict=False))
 
-    def run(self, outputs: Sequence[Value]) -> Graph:
+    def run(self, outputs: Sequence[Value]) -> tuple[Graph, set[Node]]:
         outputs = [self.resolve(value)[0] for value in outputs]
         roots = [*self.effects, *(value.node for value in outputs if value.node is not None)]
         live = set(self.order(roots))
@@ -128,7 +133,7 @@ class _Rebuild:
         for node in self.order([*(node for node in self.graph.nodes if node in live), *roots]):
             results = builder.add(node.with_inputs(map(copy, node.inputs)))
             copies.update(zip(node.outputs, results, strict=True))
-        return builder.graph(self.graph.inputs, [copy(value) for value in outputs])
+        return builder.graph(self.graph.inputs, [copy(value) for value in outputs]), live
 
     def resolve(self, value: Value) -> tuple[Value, list[int]]:
         """What stands for `value` now, and the edits that led there."""

@@ -109,7 +109,8 @@ def _run_fused(step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         return step(*jax.tree.unflatten(treedef, _merge(arrays, others)))
 
     jaxpr, shapes = jax.make_jaxpr(flat_step, return_shape=True)(arrays)
-    graph = optimize(read(jaxpr), ("buckets",), Context(locate(map(placement_of, arrays))))
+    context = Context(locate(map(placement_of, arrays)), may_be_differentiated=True)
+    graph = optimize(read(jaxpr), ("buckets",), context)
     return jax.tree.unflatten(jax.tree.structure(shapes), emit(graph, *arrays))
 
 

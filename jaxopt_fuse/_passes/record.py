@@ -33,6 +33,7 @@ class Context:
       auto_sharded: Whether XLA may partition values in ways that their types do not show.
       donated: The positions of the graph's inputs that the call donates.
       shardings: Where each input lies, or None where that is not known. Empty if none is.
+      may_be_differentiated: Whether a derivative may yet be taken around the program.
       passes: Those that are to run.
     """
 
@@ -41,6 +42,7 @@ class Context:
     memory_budget: int | str | None = None
     donated: tuple[int, ...] = ()
     shardings: tuple[Any, ...] = ()
+    may_be_differentiated: bool = False
     passes: Collection[str] = ()
     pass_name: str = ""
     decisions: list[Decision] = dataclasses.field(default_factory=list)

@@ -58,7 +58,9 @@ def make_plan(
     if donate and state and state.is_train_step and not context.donated:
         donated = find_reuse(state, call, original, result).successors
         context = dataclasses.replace(context, donated=tuple(donated))
-    graph = optimize(original, passes, context)
+    graph = optimize(
+        original, passes, dataclasses.replace(context, may_be_differentiated=not donate)
+    )
     reuse = find_reuse(state, call, graph, result) if state and donate else None
     has_statics = not all(isinstance(leaf, Value) for leaf in captured.outputs)
     has_hidden = has_statics or holds_new(result.unflatten(graph.outputs))

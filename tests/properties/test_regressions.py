@@ -1,5 +1,7 @@
 """Programs on which `jf.jit` once disagreed with `jax.jit`."""
 
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,3 +74,25 @@ def test_a_packed_carry_that_holds_python_scalars():
 
     assert_trees_match(jf.jit(fun)(XS[0, 0]), jax.jit(fun)(XS[0, 0]))
     assert "packed-carry" in codes(fun, XS[0, 0])
+
+
+@pytest.mark.parametrize("closes_over", [False, True])
+def test_an_outer_gradient_keeps_its_infinity_where_fusing_repeats_work(closes_over):
+    def step(state, grads, size):
+        moments = [g / size for g in grads]
+        peaks = [jnp.maximum(x, 1 - m) for x, m in zip(state.peaks, moments, strict=True)]
+        return state._replace(moments=moments, peaks=peaks)
+
+    def slope(jit, state):
+        def loss(size):
+            if closes_over:
+                moments, peaks = jf.unpack(jit(lambda state: step(state, grads, size))(state))
+            else:
+                moments, peaks = jf.unpack(jit(step)(state, grads, size))
+            return sum(map(jnp.sum, (*moments, *peaks)))
+
+        return jax.grad(loss)(np.float32(2))
+
+    grads = [np.float32([1, np.inf]), np.float32([2, 3, 4]), np.float32([5, 6, 7, 8])]
+    state = collections.namedtuple("State", "moments peaks")(*[list(map(np.zeros_like, grads))] * 2)
+    assert slope(jf.jit, jf.pack(state)) == slope(jax.jit, state) == -np.inf

@@ -5,6 +5,7 @@ pass needs no word from `pack`, and works the same in a loop's body.
 """
 
 from jaxopt_fuse._ir import Graph, rewrite_bodies
+from jaxopt_fuse._ir.derivatives import differentiated_as
 from jaxopt_fuse._passes.buckets import views
 from jaxopt_fuse._passes.buckets.analysis import Analysis
 from jaxopt_fuse._passes.buckets.branches import thread_buckets
@@ -16,10 +17,16 @@ from jaxopt_fuse._passes.record import Context
 
 
 def run(graph: Graph, context: Context) -> Graph:
+    original, repeats_work = graph, False
     graph = merge_sums(thread_shard_maps(graph, context), context)
     if any(views.is_flat(node, "split") or views.is_total(node) for node in graph.nodes):
         analysis = Analysis(graph)
         threaded = thread_buckets(analysis, context)
-        graph = Fuser(analysis if threaded is graph else Analysis(threaded), context).run()
+        fuser = Fuser(analysis if threaded is graph else Analysis(threaded), context)
+        graph, repeats_work = fuser.run(), fuser.repeats_work()
     graph = split_column_sums(graph, context)
-    return rewrite_bodies(graph, lambda body: run(body, context))
+    graph = rewrite_bodies(graph, lambda body: run(body, context))
+    # Two copies of a value would share out its cotangent, and 0 * Inf + 1 * Inf is not 1 * Inf.
+    if repeats_work and context.may_be_differentiated:
+        return differentiated_as(original, graph)
+    return graph

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax import lax
 
-from jaxopt_fuse._ir import Editor, Graph, Node, Value
+from jaxopt_fuse._ir import Editor, Graph, Node, Value, is_float
 from jaxopt_fuse._packing.flat import cut
 from jaxopt_fuse._passes.buckets import segments, views
 from jaxopt_fuse._passes.buckets.analysis import Analysis
@@ -29,11 +29,13 @@ class Fuser:
             self.editor, analysis, Store(self.editor, context.target.launches_kernels)
         )
         self._notes: list[tuple[int, Node | None, _Note]] = []
+        self._changed = False
 
     def run(self) -> Graph:
         for _, fuse in sorted(self._jobs(), key=lambda job: job[0]):
             fuse()
         graph = self.editor.finish()
+        self._changed = graph is not self.analysis.graph
         for edit, node, note in self._notes:
             if self.editor.dropped(edit):
                 self.context.declined(
@@ -42,6 +44,14 @@ class Fuser:
             else:
                 self.context.applied(node, *note)
         return stage_vectors(graph, self.context.target)
+
+    def repeats_work(self) -> bool:
+        """After `run`: whether some floating-point value is now computed in two places."""
+        needed = self.editor.needed
+        return self._changed and any(
+            is_float(value) and (count > 1 or value.node in needed)
+            for value, count in self.widener.twins.items()
+        )
 
     def _jobs(self) -> list[tuple[int, Callable[[], None]]]:
         """Each fusion, with the position at which its last member is computed."""

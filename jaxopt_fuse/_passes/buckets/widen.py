@@ -1,5 +1,6 @@
 """Computes a row of per-leaf values as one flat array, by walking up their producers together."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Generator, Hashable, Sequence
@@ -48,6 +49,7 @@ class Widener:
         self.analysis = analysis
         self.store = store
         self.operations = 0  # how many per-leaf operations have a wide twin so far
+        self.twins: collections.Counter[Value] = collections.Counter()  # of each of their results
         self._done: dict[Row, Value] = {}
 
     def widen(self, members: Sequence[Value], like: Node) -> Value:
@@ -121,6 +123,7 @@ class Widener:
             blank = functools.partial(_blank, [m is not None for m in row.members], row.sizes)
             operands = [self.editor.call(blank, operand, like=node)[0] for operand in operands]
         self.operations += len(row.present)
+        self.twins.update(row.present)
         return self.editor.call(functools.partial(_bind_flat, node), *operands, like=node)[0]
 
     def _find_extra_step(self, row: Row) -> tuple[list[bool], int] | None:
