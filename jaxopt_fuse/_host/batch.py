@@ -22,6 +22,7 @@ class Batch:
 
     def __init__(self, start: int, capacity: int) -> None:
         self._next, self._stop, self._capacity = start, start + capacity, capacity
+        self._start = start
         self._windows: dict[int, Window] = {}  # by the identity of their columns, which they hold
         self._latest: Window | None = None
 
@@ -32,6 +33,10 @@ class Batch:
     @property
     def is_full(self) -> bool:
         return self._latest is not None and (self._next >= self._stop or self._latest.is_full)
+
+    @property
+    def steps(self) -> range:
+        return range(self._start, self._next)
 
     def following(self) -> "Batch":
         return Batch(self._next, self._capacity)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_fuse._host.arguments import require_not_deleted
 from jaxopt_fuse._host.batch import Batch, Chunk, Rows, join
 from jaxopt_fuse._host.syncs import unlisted
 from jaxopt_fuse._host.window import Column
@@ -86,7 +87,12 @@ class MetricLog:
             self._signature, self._columns = signature, self._find_columns(signature, metrics)
         if self._batch.is_full:  # an interrupt cut the previous call short
             self._send()
-        self._batch.append(self._columns, leaves)
+        try:
+            self._batch.append(self._columns, leaves)
+        except (RuntimeError, ValueError):
+            for column, leaf in zip(self._columns, leaves, strict=True):
+                require_not_deleted(leaf, f"metrics[{column.name!r}]")
+            raise
         if self._in_flight:
             self._deliver(wait=False)
         if self._batch.is_full:
@@ -142,16 +148,30 @@ class MetricLog:
             return
         try:
             self._delivering = True
-            while self._in_flight and (wait or self._in_flight[0].is_ready()):
-                self._receive_oldest()
+            while self._in_flight and (chunk := self._take_oldest(wait)) is not None:
+                self._announce(chunk)
         finally:
             self._delivering = False
 
-    def _receive_oldest(self) -> None:
-        with unlisted():
-            chunk = self._in_flight[0].read()
+    def _take_oldest(self, wait: bool) -> Chunk | None:
+        batch = self._in_flight[0]
+        try:
+            if not (wait or batch.is_ready()):
+                return None
+            with unlisted():
+                chunk = batch.read()
+        except jax.errors.JaxRuntimeError as error:
+            del self._in_flight[0]
+            error.add_note(
+                f"MetricLog has lost steps {batch.steps[0]} to {batch.steps[-1]}, because one of "
+                "them failed on the device. It still has all other steps, and takes new ones."
+            )
+            raise
         del self._in_flight[0]
         self._received.append(chunk)
+        return chunk
+
+    def _announce(self, chunk: Chunk) -> None:
         rows = chunk.rows
         if self._on_flush is not None:
             self._on_flush({name: values.copy() for name, values in rows.items()})
@@ -192,7 +212,10 @@ def _columns_of(metrics: Any) -> list[Column]:
 def _check_loggable(name: str, leaf: Any) -> None:
     if not isinstance(leaf, jax.Array):
         if not isinstance(leaf, numbers.Number | np.generic | np.ndarray):
-            raise TypeError(f"Metric {name!r} is a {type(leaf).__name__}, not a number or array.")
+            raise TypeError(
+                f"Metric {name!r} is a {type(leaf).__name__}, not a number or array. Leave it out "
+                "of metrics."
+            )
     elif jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         raise TypeError(f"Metric {name!r} is a PRNG key. Log jax.random.key_data(key) instead.")
     elif leaf.dtype != bool and jax.dtypes.itemsize_bits(leaf.dtype) < 8:

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from jaxopt_fuse._ir import emit, is_tracing, read
+from jaxopt_fuse._optim.diagnosis import diagnosed
 from jaxopt_fuse._optim.fused_state import (
     open_state,
     pack_state,
@@ -93,7 +94,7 @@ def fuse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
                 return compiled(arrays, settings, treedef)
         return step(*arguments)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return diagnosed(init, update)
 
 
 _NUMBERS = jax.Array | np.ndarray | np.generic | int | float | complex

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef, keystr, treedef_is_leaf
 
+from jaxopt_fuse._host.arguments import MismatchError
 from jaxopt_fuse._packing.api import open_tree, pack_tree
 from jaxopt_fuse._packing.buffers import copy_leaf
 from jaxopt_fuse._packing.layout import Layout, shape_of
@@ -113,8 +114,8 @@ def require_same_shapes(gradients: Any, state: Any) -> None:
             raise _mismatch(path, shape_of(gradient), shapes[0])
 
 
-def _mismatch(path: Any, given: tuple[int, ...], expected: tuple[int, ...]) -> ValueError:
-    return ValueError(
+def _mismatch(path: Any, given: tuple[int, ...], expected: tuple[int, ...]) -> MismatchError:
+    return MismatchError(
         f"updates{keystr(path)} has shape {given}, but the optimizer's state was made for "
         f"{expected}. After a change to the model, initialise the state again."
     )

@@ -34,7 +34,7 @@ def warn_if_unscaled(gradients: Any, scale: Any) -> None:
             "jf.scaled_value_and_grad(loss_fn, opt_state) in place of jax.grad or "
             "jax.value_and_grad.",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -1,11 +1,13 @@
 """How the loss scale grows and backs off."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from jaxopt_fuse._host.arguments import shown
 from jaxopt_fuse._optim.loss_scale_state import COUNTS, LossScaleState
 
 # Both a scale and its reciprocal have to be normal float32 numbers.
@@ -77,9 +79,10 @@ class ScaleRule(NamedTuple):
 
 
 def _real(name: str, value: Any) -> float:
-    if isinstance(value, bool | str | jax.core.Tracer) or not hasattr(value, "__float__"):
-        raise TypeError(f"`{name}` must be a constant number, not {value!r}.")
-    return float(value)
+    if hasattr(value, "__float__") and not isinstance(value, bool | str | jax.core.Tracer):
+        with contextlib.suppress(TypeError, ValueError):
+            return float(value)
+    raise TypeError(f"`{name}` must be a constant number, not {shown(value)}.")
 
 
 def _interval(name: str, value: Any) -> int:

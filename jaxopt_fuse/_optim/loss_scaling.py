@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxopt_fuse._host.arguments import as_flag, diagnosing, require_arrays, require_function
+from jaxopt_fuse._optim.diagnosis import diagnosed
 from jaxopt_fuse._optim.loss_scale_check import warn_if_unscaled
 from jaxopt_fuse._optim.loss_scale_rule import ScaleRule
 from jaxopt_fuse._optim.loss_scale_select import select_tree
@@ -84,7 +86,7 @@ def loss_scaled(
         inner_state = select_tree(overflow, state.inner_state, inner_state)
         return updates, rule.advance(state, overflow)._replace(inner_state=inner_state)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return diagnosed(init, update)
 
 
 def scaled_value_and_grad(
@@ -116,6 +118,8 @@ def scaled_value_and_grad(
         >>> float(jax.grad(loss)(w)), float(jf.scaled_value_and_grad(loss, state)(w)[1] * 2.0**30)
         (0.0, 1.0)
     """
+    require_function(fun, "fun", "that returns the loss")
+    has_aux = as_flag(has_aux, "has_aux")
     scale = loss_scale_status(opt_state).scale
 
     def scaled_loss(*args: Any, **kwargs: Any) -> tuple[jax.Array, tuple[jax.Array, Any]]:
@@ -125,7 +129,8 @@ def scaled_value_and_grad(
         return wide_loss * scale.astype(wide_loss.dtype), (loss, result)
 
     def value_and_grad(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        grads, (loss, result) = jax.grad(scaled_loss, has_aux=True)(*args, **kwargs)
+        with diagnosing(_check_differentiable, *args[:1]):
+            grads, (loss, result) = jax.grad(scaled_loss, has_aux=True)(*args, **kwargs)
         # `update` sees only gradients, and a bad loss can have finite ones.
         bad_loss = _on_any_shard(~jnp.isfinite(loss), scale)
         factor = jnp.where(bad_loss, jnp.nan, 1 / scale)
@@ -162,7 +167,19 @@ def keep_if_skipped(opt_state: Any, new: Any, old: Any) -> Any:
         >>> float(jf.keep_if_skipped(state, new=jnp.float32(jnp.nan), old=jnp.float32(3)))
         3.0
     """
-    return select_tree(loss_scale_status(opt_state).skipped, old, new)
+    skipped = loss_scale_status(opt_state).skipped
+    with diagnosing(require_arrays, new, "new"), diagnosing(require_arrays, old, "old"):
+        return select_tree(skipped, old, new)
+
+
+def _check_differentiable(params: Any = None) -> None:
+    require_arrays(params, "params")
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if not jnp.issubdtype(dtype := jax.typeof(leaf).dtype, jnp.inexact):
+            raise TypeError(
+                f"params{jax.tree_util.keystr(path)}, in the first argument, is {dtype} and has no "
+                "gradient. Cast it to a floating-point dtype, or pass it as another argument."
+            )
 
 
 def _loss_in(result: Any, has_aux: bool) -> jax.Array:

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from jaxopt_fuse._host.arguments import MismatchError
+from jaxopt_fuse._optim.diagnosis import diagnosed
 from jaxopt_fuse._optim.map_params import skip_gaps_in_tree_map_params
 from jaxopt_fuse._optim.transformation import inner_field, require_transformation
 from jaxopt_fuse._packing.api import open_tree
@@ -54,7 +56,9 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
         updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
     ) -> tuple[optax.Updates, MasterWeightsState]:
         if params is None:
-            raise ValueError("master_weights needs params: call tx.update(grads, state, params).")
+            raise MismatchError(
+                "master_weights needs params: call tx.update(grads, state, params)."
+            )
         params = open_tree(params)
         wide = jax.tree.map_with_path(_current, params, state.master)
         steps, inner_state = inner.update(
@@ -65,7 +69,7 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
         new_state = MasterWeightsState(_only_for_halves(params, master), inner_state)
         return steps, new_state
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return diagnosed(init, update)
 
 
 def _is_half(leaf: Any) -> bool:
@@ -84,7 +88,7 @@ def _current(path: Any, param: Any, copy: Any) -> Any:
     """The value that `tx` is to see."""
     has_copy = not isinstance(copy, optax.MaskedNode)
     if has_copy != _is_half(param):
-        raise ValueError(
+        raise MismatchError(
             f"params{jax.tree_util.keystr(path)} is {jnp.result_type(param)}, but master_weights "
             f"was initialised with it {'in' if has_copy else 'not in'} half precision. Apply "
             "updates with optax.apply_updates, which keeps dtypes, or initialise the state again."

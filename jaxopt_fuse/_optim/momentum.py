@@ -2,10 +2,13 @@
 
 import math
 import numbers
+from typing import Any
 
+import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from jaxopt_fuse._host.arguments import as_flag, diagnosing, require_not_deleted, shown
 from jaxopt_fuse._optim.fuse import fuse
 
 
@@ -51,14 +54,34 @@ def momentum(
         if isinstance(setting, numbers.Real):
             if not 0 <= float(setting) < math.inf:
                 raise ValueError(f"{name} must be finite and not negative; got {setting}.")
-        elif not hasattr(setting, "dtype") and not (name == "learning_rate" and callable(setting)):
-            raise TypeError(f"{name} must be a number; got {setting!r}.")
+        elif not _is_numeric(setting) and not (name == "learning_rate" and callable(setting)):
+            raise TypeError(f"{name} must be a number; got {shown(setting)}.")
     decays = not (isinstance(weight_decay, numbers.Real) and weight_decay == 0)
-    return fuse(
+    tx = fuse(
         optax.chain(
             optax.scale(rescale_grad),
             optax.add_decayed_weights(weight_decay) if decays else optax.identity(),
-            optax.trace(momentum, nesterov),
+            optax.trace(momentum, as_flag(nesterov, "nesterov")),
             optax.scale_by_learning_rate(learning_rate),
         )
     )
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
+        with diagnosing(_require_scalars, settings):
+            return tx.update(updates, state, params, **extra_args)
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
+
+
+def _is_numeric(setting: Any) -> bool:
+    dtype = getattr(setting, "dtype", None)
+    return dtype is not None and any(jnp.issubdtype(dtype, x) for x in (jnp.number, jnp.bool_))
+
+
+def _require_scalars(settings: dict[str, Any]) -> None:
+    for name, setting in settings.items():
+        require_not_deleted(setting, name)
+        if getattr(setting, "size", 1) != 1:
+            raise ValueError(
+                f"{name} is {shown(setting)}, which does not fit every parameter. Pass one number."
+            )

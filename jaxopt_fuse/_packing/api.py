@@ -5,12 +5,13 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxopt_fuse._packing.buffers import copy_leaf, require_alive, require_untied
+from jaxopt_fuse._packing.buffers import as_shape, copy_leaf, require_alive, require_untied
 from jaxopt_fuse._packing.edits import as_members
 from jaxopt_fuse._packing.layout import DEFAULT_MAX_LEAF_SIZE, make_layout
 from jaxopt_fuse._packing.mismatch import require_same_structure
 from jaxopt_fuse._packing.packed import (
     Packed,
+    assemble,
     copied_leaves,
     is_packed,
     open_tree,
@@ -101,7 +102,8 @@ def pack_tree(plain: Any, max_leaf_size: int = DEFAULT_MAX_LEAF_SIZE) -> Packed:
 
 def pack_like(plain: Any, like: Any, name: str = "tree") -> Any:
     """`plain`, packed where and as `like` is."""
-    require_same_structure(plain, plain_structure(like), name)
+    model = "like" if name == "tree" else "the packed state"
+    require_same_structure(plain, plain_structure(like), name, model)
 
     def pack_node(path: Any, model: Any, part: Any) -> Any:
         if not is_packed(model):
@@ -131,3 +133,15 @@ def plain_structure(tree: Any) -> jax.tree_util.PyTreeDef:
         return node._layout.treedef.unflatten([0] * len(node._layout.shapes))
 
     return jax.tree.structure(jax.tree.map(skeleton, tree, is_leaf=is_packed))
+
+
+def unpacked_shapes(tree: Any) -> Any:
+    """`tree` unpacked, with shapes for the leaves of its buckets, so that it needs no memory."""
+
+    def without_buckets(node: Any) -> Any:
+        if not is_packed(node):
+            return node
+        count, arrays = len(node._layout.buckets), node._arrays
+        return assemble(node._layout, [*map(as_shape, arrays[:count]), *arrays[count:]])
+
+    return open_tree(jax.tree.map(without_buckets, tree, is_leaf=is_packed))

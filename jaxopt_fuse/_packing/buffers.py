@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxopt_fuse._host.arguments import deleted_error, is_deleted
 from jaxopt_fuse._ir.versions import on_read_of_deleted
 
 
@@ -83,28 +84,23 @@ def _same(array: Any) -> Any:
 
 def require_alive(tree: Any, name: str) -> None:
     """Raise if `tree`, which the user knows as `name`, holds a deleted array."""
-    for path, leaf in _arrays_with_paths(tree):
-        if is_concrete(leaf) and leaf.is_deleted():
-            raise _deleted(name + jax.tree_util.keystr(path)) from None
+    for path in deleted_paths(tree):
+        raise deleted_error(name + path) from None
+
+
+def deleted_paths(tree: Any) -> Iterator[str]:
+    pairs = _arrays_with_paths(tree)
+    return (jax.tree_util.keystr(path) for path, leaf in pairs if is_deleted(leaf))
 
 
 def explain_deletion(leaf: Any) -> None:
     """If `leaf` has been deleted, have JAX name the fix to whoever reads it."""
-    if is_concrete(leaf) and leaf.is_deleted():
+    if is_deleted(leaf):
         on_read_of_deleted(leaf, _refuse_read)
 
 
 def _refuse_read() -> None:
-    raise _deleted("Array")
-
-
-def _deleted(name: str) -> RuntimeError:
-    return RuntimeError(
-        f"{name} has been deleted, most likely because an earlier call donated its buffer to a "
-        "result. Use the state that the call returned. To keep the old one too, take "
-        "jf.snapshot(state) before the call, or turn donation off with "
-        "jf.jit(..., donate_argnums=())."
-    )
+    raise deleted_error("Array")
 
 
 def _arrays_with_paths(tree: Any) -> Iterator[tuple[Any, Any]]:

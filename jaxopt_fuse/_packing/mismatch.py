@@ -4,8 +4,12 @@ from typing import Any
 
 import jax
 
+from jaxopt_fuse._host.arguments import MismatchError
 
-def require_same_structure(tree: Any, expected: jax.tree_util.PyTreeDef, name: str) -> None:
+
+def require_same_structure(
+    tree: Any, expected: jax.tree_util.PyTreeDef, name: str, model: str = "the packed state"
+) -> None:
     """Raise, naming a path, unless `tree` has the `expected` structure."""
     if jax.tree.structure(tree) == expected:
         return
@@ -16,8 +20,8 @@ def require_same_structure(tree: Any, expected: jax.tree_util.PyTreeDef, name: s
         difference = f"{name}{extra[0]} has no counterpart there"
     else:
         difference = f"{name} is {jax.tree.structure(tree)}, not {expected}"
-    raise ValueError(
-        f"{name} does not have the structure that the packed state was made for: {difference}. "
+    raise MismatchError(
+        f"{name} does not have the structure that {model} was made for: {difference}. "
         "After a change to the model, initialise or pack the state again."
     )
 

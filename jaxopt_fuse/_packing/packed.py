@@ -94,6 +94,8 @@ class Packed(metaclass=_NamesTheFix):
         >>> packed.replace(rate=0.25)["rate"]
         Array(0.25, dtype=float32)
         """
+        for name, part in parts.items():
+            require_alive(part, name)
         given = set(map(id, jax.tree.leaves(parts)))
         unused = [x for x in self._copies if given.isdisjoint(map(id, jax.tree.leaves(x.tree)))]
         object.__setattr__(self, "_copies", unused)

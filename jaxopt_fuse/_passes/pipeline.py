@@ -28,7 +28,7 @@ def check_passes(passes: Iterable[str]) -> tuple[str, ...]:
         )
     passes = tuple(passes)
     for name in passes:
-        if name not in DEFAULT_PASSES:
+        if not isinstance(name, str) or name not in DEFAULT_PASSES:
             raise ValueError(f"passes has no pass called {name!r}. Choose from {DEFAULT_PASSES}.")
     return passes
 

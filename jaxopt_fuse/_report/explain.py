@@ -6,9 +6,9 @@ from typing import Any, cast
 
 import jax
 
-from jaxopt_fuse._packing.api import open_tree
-from jaxopt_fuse._packing.buffers import as_shape, require_alive
-from jaxopt_fuse._packing.packed import assemble, is_packed
+from jaxopt_fuse._host.arguments import as_flag
+from jaxopt_fuse._packing.api import open_tree, unpacked_shapes
+from jaxopt_fuse._packing.buffers import require_alive
 from jaxopt_fuse._report import measure as measuring
 from jaxopt_fuse._report.advice import advise
 from jaxopt_fuse._report.donation import find_donations
@@ -52,6 +52,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, measure: bool = False, **kwa
         >>> report.before.buffers, report.after.buffers, report.donation[0].reused_bytes
         (3, 2, 40)
     """
+    measure = as_flag(measure, "measure")
     jitted, call = _as_jitted(fun, Arguments(args, kwargs))
     _check_arguments(jitted, call, measure)
     if takes_objects := jitted._takes_objects(call):
@@ -81,8 +82,8 @@ def explain(fun: Callable[..., Any], /, *args: Any, measure: bool = False, **kwa
 def _as_jitted(fun: Any, call: Arguments) -> tuple[Jitted[..., Any], Arguments]:
     if not callable(fun):
         raise TypeError(
-            f"explain takes the function and then its arguments, as in explain(step, state, batch);"
-            f" got a {type(fun).__name__} first."
+            f"explain takes the function, fun, and then its arguments, as in explain(step, state, "
+            f"batch); got a {type(fun).__name__} first."
         )
     inner, whole = fun, call
     while isinstance(inner, functools.partial):
@@ -113,17 +114,5 @@ def _baseline(jitted: Jitted[..., Any], call: Arguments, *, will_run: bool) -> P
     if jitted._step.options.donates_automatically:
         plain = with_donation(plain, ())
     static = jitted._step.static_keys(call)
-    unpack = open_tree if will_run else _unpack_shapes
+    unpack = open_tree if will_run else unpacked_shapes
     return Program(plain, call.map(lambda key, tree: tree if key in static else unpack(tree)))
-
-
-def _unpack_shapes(tree: Any) -> Any:
-    """`tree` unpacked, with shapes for the leaves of its buckets, so that it needs no memory."""
-
-    def without_buckets(node: Any) -> Any:
-        if not is_packed(node):
-            return node
-        count, arrays = len(node._layout.buckets), node._arrays
-        return assemble(node._layout, [*map(as_shape, arrays[:count]), *arrays[count:]])
-
-    return open_tree(jax.tree.map(without_buckets, tree, is_leaf=is_packed))

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxopt_fuse._host.arguments import require_not_deleted, shown
+
 Lengths: TypeAlias = ArrayLike | Sequence[ArrayLike]
 
 _LAYOUTS = ("(T, B, ...)", "(B, T, ...)")
@@ -30,7 +32,7 @@ def time_axis(axis: int, shape: Sequence[int], name: str = "x") -> int:
         index = operator.index(axis)
     except TypeError:
         raise TypeError(
-            f"axis must be a Python int, got {axis!r}. Under jit, make it a static argument."
+            f"axis must be a Python int, got {shown(axis)}. Under jit, make it a static argument."
         ) from None
     if index not in (0, 1, -rank, 1 - rank):
         raise ValueError(
@@ -96,11 +98,12 @@ def resolve_lengths(
 def as_array(given: Any, name: str, contents: str) -> jax.Array | np.ndarray:
     """Make an array of an argument, which stays on the host if all of it is there."""
     if isinstance(given, jax.Array):
+        require_not_deleted(given, name)
         return given
     on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(given))
     try:
         return jnp.asarray(given) if on_device else np.asarray(given)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must hold {contents}: {error}") from None
 
 

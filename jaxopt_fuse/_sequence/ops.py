@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxopt_fuse._host.arguments import as_jax_array, diagnosing
 from jaxopt_fuse._sequence import kernels
-from jaxopt_fuse._sequence.lengths import Lengths, time_axis
+from jaxopt_fuse._sequence.lengths import Lengths, as_array, time_axis
 from jaxopt_fuse._sequence.padding import PerStep, check_valid
 
 
@@ -44,7 +45,7 @@ def sequence_mask(
         >>> jf.sequence_mask(jnp.array([[1, 2, 3]]), mask=[[False, True, True]], axis=1).tolist()
         [[0, 2, 3]]
     """
-    x = jnp.asarray(x)
+    x = as_jax_array(x, "x")
     return _along_time(kernels.mask, x, lengths, mask, axis, _fill_value(value, x))
 
 
@@ -200,7 +201,7 @@ def sequence_cross_entropy(
         >>> round(float(jnp.exp(loss)), 3)
         4.0
     """
-    logits, labels = _real(logits, "logits"), jnp.asarray(labels)
+    logits, labels = _real(logits, "logits"), as_jax_array(labels, "labels")
     if logits.ndim < 3 or not logits.shape[-1]:
         raise ValueError(f"logits must be (T, B, ..., V) or (B, T, ..., V), got {logits.shape}.")
     if labels.shape != logits.shape[:-1]:
@@ -221,31 +222,41 @@ def _along_time(
     axis: int,
     *extra: Any,
 ) -> jax.Array:
-    x = jnp.asarray(x)
+    x = as_jax_array(x, "x")
     axis = time_axis(axis, x.shape)
-    return kernel(x, check_valid(lengths, mask, x.shape, axis), axis, *extra)
+    valid = check_valid(lengths, mask, x.shape, axis)
+    with diagnosing(_require_numbers, x, "x"):
+        return kernel(x, valid, axis, *extra)
+
+
+def _require_numbers(x: jax.Array, name: str) -> None:
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        raise TypeError(f"{name} must hold numbers, not PRNG keys. Use jax.random.key_data.")
 
 
 def _real(x: ArrayLike, name: str) -> jax.Array:
-    x = jnp.asarray(x)
+    x = as_jax_array(x, name)
+    _require_numbers(x, name)
     if jnp.iscomplexobj(x):
-        raise TypeError(f"{name} must be real, got dtype {x.dtype}.")
+        raise TypeError(f"{name} must be real, got dtype {x.dtype}. Pass its real part or its abs.")
     return x
 
 
 def _fill_value(value: ArrayLike, x: jax.Array) -> ArrayLike:
     """Check that `value` can stand in `x`, and cast it already if it is on the host."""
-    shape = np.shape(value)
+    given = as_array(value, "value", "numbers")
+    shape = given.shape
     sizes = zip(reversed(shape), reversed(x.shape), strict=False)
     if len(shape) > x.ndim or any(size not in (1, full) for size, full in sizes):
         raise ValueError(f"value of shape {shape} does not broadcast to x of shape {x.shape}.")
-    if isinstance(value, jax.Array):
-        return value
-    given = np.asarray(value)
+    if isinstance(given, jax.Array):
+        return given
+    _require_numbers(x, "x")
     if not (jnp.issubdtype(given.dtype, jnp.number) or given.dtype == np.bool_):
         raise TypeError(f"value must be a number or an array of numbers, got {value!r}.")
     with np.errstate(invalid="ignore", over="ignore"):
-        cast = given.astype(x.dtype)
-    if not jnp.issubdtype(x.dtype, jnp.inexact) and np.any(cast != given):
+        cast = (given if jnp.iscomplexobj(x) else given.real).astype(x.dtype)
+    is_cut = not jnp.iscomplexobj(x) and np.iscomplexobj(given) and np.any(given.imag)
+    if is_cut or (not jnp.issubdtype(x.dtype, jnp.inexact) and np.any(cast != given)):
         raise ValueError(f"x has dtype {x.dtype}, which cannot hold value={value}. Cast x first.")
     return cast

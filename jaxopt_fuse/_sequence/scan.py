@@ -10,12 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxopt_fuse._host.arguments import as_flag, diagnosing, require_function
+from jaxopt_fuse._packing.buffers import require_alive
 from jaxopt_fuse._passes.budget.plan import Budget, Plan, check_budget, longest_block
 from jaxopt_fuse._scan.blocks import block_size, scan_blocks
 from jaxopt_fuse._sequence.indexing import permute_rows, valid_first
 from jaxopt_fuse._sequence.lengths import Lengths
 from jaxopt_fuse._sequence.ops import sequence_reverse
 from jaxopt_fuse._sequence.padding import PerStep, count_steps, is_mask
+from jaxopt_fuse._sequence.scan_arguments import check_operands, check_unroll
 from jaxopt_fuse._sequence.scan_budget import Choice, scan_within
 from jaxopt_fuse._sequence.scan_costs import scan_costs, sqrt_plan
 from jaxopt_fuse._sequence.scan_rows import Item, Rows, check_rows, is_shared, step_over_items
@@ -87,15 +90,21 @@ def scan(
         >>> total.tolist(), running.T.tolist()
         ([6.0, 30.0], [[1.0, 3.0, 6.0], [10.0, 30.0, 0.0]])
     """
-    budget = check_budget(memory_budget)
+    require_function(f, "f", "(carry, x) -> (carry, y)")
+    budget, reverse = check_budget(memory_budget), as_flag(reverse, "reverse")
+    check_unroll(unroll)
     plain = functools.partial(
         lax.scan, f, length=length, reverse=reverse, unroll=1 if unroll is None else unroll
     )
     if lengths is None and mask is None and resets is None and budget is None:
-        return plain(init, xs)
+        with diagnosing(check_operands, init, xs, length):
+            return plain(init, xs)
 
     # Tracing the plain loop raises its errors, and gives the dtypes that Python scalars settle on.
-    traced, (last, ys) = jax.make_jaxpr(plain, return_shape=True)(init, xs)
+    with diagnosing(check_operands, init, xs, length):
+        traced, (last, ys) = jax.make_jaxpr(plain, return_shape=True)(init, xs)
+    require_alive(init, "init")
+    require_alive(xs, "xs")
     init = jax.tree.map(_as_dtype_of, init, last)
     xs = jax.tree.map(jnp.asarray, xs)
     steps = int(length) if length is not None else len(jax.tree.leaves(xs)[0])
@@ -103,7 +112,7 @@ def scan(
     if steps == 0:
         return plain(init, xs)
 
-    options = _Options(steps, bool(reverse), unroll, budget, is_pure=not traced.effects)
+    options = _Options(steps, reverse, unroll, budget, is_pure=not traced.effects)
     arguments = init, xs, valid, resets
     inputs = jax.tree.leaves((arguments, traced.consts))
     if any(isinstance(leaf, jax.core.Tracer) for leaf in inputs) or traced.effects:

@@ -30,6 +30,7 @@ from jaxopt_fuse._step.debug.interpreter import run_debug
 from jaxopt_fuse._step.debug.placement import place_arguments, place_result
 from jaxopt_fuse._step.donation.compiled import CompiledCalls
 from jaxopt_fuse._step.donation.copies import is_spread, separate
+from jaxopt_fuse._step.donation.failure import FAILURES, headline, note_lost_state
 from jaxopt_fuse._step.donation.in_place import Census, InPlace, Owner, take_census
 from jaxopt_fuse._step.objects.calls import call_with_objects, copy_objects, freeze, purify
 from jaxopt_fuse._step.objects.freezing import holds_objects, reveal
@@ -69,20 +70,24 @@ class Jitted(Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         census = take_census(args, kwargs) if self._in_place else None
-        if self._is_placed and _may_donate():
-            try:
-                if census is not None:
-                    for in_place in self._in_place:
-                        if in_place.accepts(census):
-                            return in_place(census)
-                if (warm := self._programs.warm) is not None:
-                    return warm(*args, **kwargs)
-            except Unchecked:
-                pass
-            except _REFUSALS as error:
-                if not self._checks_would_help(error, Arguments(args, kwargs)):
-                    raise
-        return self._checked_call(Arguments(args, kwargs), census)
+        try:
+            if self._is_placed and _may_donate():
+                try:
+                    if census is not None:
+                        for in_place in self._in_place:
+                            if in_place.accepts(census):
+                                return in_place(census)
+                    if (warm := self._programs.warm) is not None:
+                        return warm(*args, **kwargs)
+                except Unchecked:
+                    pass
+                except _REFUSALS as error:
+                    if not self._checks_would_help(error, Arguments(args, kwargs)):
+                        raise
+            return self._checked_call(Arguments(args, kwargs), census)
+        except FAILURES as error:
+            note_lost_state(error, self._step, Arguments(args, kwargs))
+            raise
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -279,7 +284,7 @@ class Jitted(Generic[P, R]):
         if self._cache.would_fit_in_place(error):
             self._forget_traces()
             return True
-        if "donate" not in message:
+        if "donate" not in headline(error):
             return RUNS in message
         donated = step.donated_by_hand(call)
         self._programs.always_check |= separate(call, donated, step.static_keys(call)) is not call
@@ -290,7 +295,7 @@ class Jitted(Generic[P, R]):
         self._programs.clear()
 
     def _explain_if_deleted(self, error: Exception, call: Arguments) -> None:
-        if "deleted" in str(error):
+        if "deleted" in headline(error):
             self._require_alive(call)
 
     def _require_alive(self, call: Arguments) -> None:

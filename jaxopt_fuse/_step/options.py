@@ -1,5 +1,6 @@
 """The settings of `jit` and `rewrite`, checked."""
 
+import contextlib
 import dataclasses
 import inspect
 import operator
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef
 
+from jaxopt_fuse._host.arguments import as_flag, shown
 from jaxopt_fuse._packing.buffers import placement_of
 from jaxopt_fuse._passes.budget.plan import check_budget
 from jaxopt_fuse._passes.pipeline import check_passes
@@ -59,7 +61,7 @@ class Options:
         return cls(
             check_passes(passes),
             check_budget(memory_budget),
-            bool(debug),
+            as_flag(debug, "debug"),
             jax_options,
             check_target(target),
             _check_donate(donate, jax_options),
@@ -108,10 +110,13 @@ def _check_selection(name: str, given: Any) -> tuple[Any, ...] | None:
     takes_names = name.endswith("names")
     is_one = isinstance(given, str) or getattr(given, "ndim", None) == 0
     items = tuple(given) if isinstance(given, Iterable) and not is_one else (given,)
-    if not all(isinstance(x, str) if takes_names else hasattr(x, "__index__") for x in items):
-        what = "a name" if takes_names else "a position"
-        raise TypeError(f"{name} must be {what} or a sequence of them; got {given!r}.")
-    return items if takes_names else tuple(map(operator.index, items))
+    if takes_names and all(isinstance(x, str) for x in items):
+        return items
+    if not takes_names:
+        with contextlib.suppress(TypeError):
+            return tuple(map(operator.index, items))
+    what = "a name" if takes_names else "a position"
+    raise TypeError(f"{name} must be {what} or a sequence of them; got {shown(given)}.")
 
 
 def _check_donate(donate: Any, jax_options: Mapping[str, Any]) -> str | None:
@@ -131,8 +136,8 @@ def _check_donate(donate: Any, jax_options: Mapping[str, Any]) -> str | None:
 def require_callable(fun: Callable[..., Any], caller: str) -> None:
     if not callable(fun):
         raise TypeError(
-            f"Expected a callable value, got {fun!r}. {caller} takes a function as its only "
-            "positional argument. Pass settings by keyword."
+            f"Expected a callable value, got {shown(fun)}. {caller} takes a function, fun, as its "
+            "only positional argument. Pass settings by keyword."
         )
     if inspect.isgeneratorfunction(fun):
         raise TypeError(

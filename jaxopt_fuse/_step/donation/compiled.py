@@ -7,7 +7,8 @@ from jax.tree_util import PyTreeDef
 from jaxopt_fuse._packing.buffers import require_alive
 from jaxopt_fuse._step.call.flat import Convention
 from jaxopt_fuse._step.call.signature import Arguments
-from jaxopt_fuse._step.donation.in_place import InPlace, Owner, take_census
+from jaxopt_fuse._step.donation.failure import FAILURES, headline, note_lost_state
+from jaxopt_fuse._step.donation.in_place import Census, InPlace, Owner, take_census
 from jaxopt_fuse._step.step import Step
 
 
@@ -33,11 +34,18 @@ class CompiledCalls:
             in_place = InPlace(self._owner, self._convention, compiled, hidden, census)
             self._in_place = in_place
         try:
+            return self._run(in_place, census, Arguments(args, kwargs))
+        except FAILURES as error:
+            note_lost_state(error, self._step, Arguments(args, kwargs))
+            raise
+
+    def _run(self, in_place: InPlace, census: Census, call: Arguments) -> Any:
+        try:
             return in_place(census)
         except (ValueError, RuntimeError) as error:
-            if "deleted" in str(error):
-                for name, tree in self._step.named(Arguments(args, kwargs)).items():
+            if "deleted" in headline(error):
+                for name, tree in self._step.named(call).items():
                     require_alive(tree, name)
-            if "donate" not in str(error):
+            if "donate" not in headline(error):
                 raise
         return in_place(census, careful=True)

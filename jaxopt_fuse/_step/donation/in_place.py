@@ -6,6 +6,7 @@ the place of the result that `jax.jit` would allocate, so it costs no memory eit
 
 import contextlib
 import contextvars
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -27,6 +28,7 @@ from jaxopt_fuse._step.objects.freezing import holds_new, reveal
 
 # The leaves and structure of `(args, kwargs)`, and the reference count of each node, in preorder.
 Census = tuple[list[Any], PyTreeDef, list[int]]
+_Made = list[list[Any]]  # empty until the program has returned its outputs
 
 _consume_all = contextvars.ContextVar("consume_all", default=False)
 
@@ -121,17 +123,30 @@ class InPlace:
     def __call__(self, census: Census, careful: bool = False) -> Any:
         """If `careful`, look for shared buffers even where none are expected."""
         inputs = self._inputs(census[0])
-        if self._donated:
-            ledger, given = self._owner.ledger, self._given(inputs)
-            verdict = ledger.review(self._slots, given, self._watched(census[2]))
-            is_routine = verdict.stands_for is not None and not careful
-            if is_routine and verdict.is_ours and not (verdict.spared or self._checks_always):
-                outputs = self.program(*self._convention.split(inputs))
+        made: _Made = []
+        try:
+            if self._donated:
+                ledger, given = self._owner.ledger, self._given(inputs)
+                verdict = ledger.review(self._slots, given, self._watched(census[2]))
+                is_routine = verdict.stands_for is not None and not careful
+                if is_routine and verdict.is_ours and not (verdict.spared or self._checks_always):
+                    self._launch(inputs, made)
+                else:
+                    self._run_on_copies(list(inputs), verdict, is_routine, made)
+                ledger.record(verdict, given, self._returned(made[0]))
             else:
-                outputs = self._run_on_copies(list(inputs), verdict, is_routine)
-            ledger.record(verdict, given, self._returned(outputs))
-        else:
-            outputs = self.program(*self._convention.split(inputs))
+                self._launch(inputs, made)
+            return self._result(inputs, made[0])
+        except KeyboardInterrupt as interrupt:
+            if made:
+                vars(interrupt)["result"] = self._result(inputs, made[0])
+            raise
+
+    def _launch(self, operands: Sequence[Any], made: _Made) -> None:
+        # Ctrl-C is raised as a call returns. With `outputs = program(...)` they would be lost.
+        made.extend(itertools.starmap(self.program, [self._convention.split(operands)]))
+
+    def _result(self, inputs: Sequence[Any], outputs: Any) -> Any:
         if self._placements:
             outputs = self._outputs(outputs + self._hand_back(self._unchanged(inputs), outputs))
         result = self._convention.result.unflatten(outputs)
@@ -141,13 +156,15 @@ class InPlace:
         values = self._statics(leaves)
         return list(map(type, values)), list(map(hash, values)), values
 
-    def _run_on_copies(self, inputs: list[Any], verdict: Verdict, is_routine: bool) -> list[Any]:
+    def _run_on_copies(
+        self, inputs: list[Any], verdict: Verdict, is_routine: bool, made: _Made
+    ) -> None:
         spared = [] if _consume_all.get() else [self._donated[slot] for slot in verdict.spared]
         spared = [index for index in spared if is_concrete(inputs[index])]
         is_sure = is_routine and verdict.is_ours and not self._checks_always
         if spared and room.has_room([inputs[i] for i in spared], lambda: self._scratch(inputs)):
             try:
-                return self._run(inputs, spared, is_sure, is_routine)
+                return self._run(inputs, spared, is_sure, is_routine, made)
             except (RuntimeError, ValueError) as error:
                 alive = not any(x.is_deleted() for x in filter(is_concrete, inputs))
                 if not (room.is_out_of_memory(error) and alive):
@@ -155,9 +172,11 @@ class InPlace:
         if spared:
             self._owner.warn_of_no_room()
             is_sure = is_routine = False
-        return self._run(inputs, [], is_sure, is_routine)
+        return self._run(inputs, [], is_sure, is_routine, made)
 
-    def _run(self, inputs: list[Any], spared: list[int], is_sure: bool, is_routine: bool) -> Any:
+    def _run(
+        self, inputs: list[Any], spared: list[int], is_sure: bool, is_routine: bool, made: _Made
+    ) -> None:
         consumed = set(self._donated).difference(spared)
         if consumed and not is_sure:
             twins = shared(inputs, consumed, self._owner.closed_over)
@@ -173,11 +192,10 @@ class InPlace:
         if self._convention.in_shardings is None:  # JAX would reuse the trace for another memory
             for index, kind in zip(self._donated, self._convention.memories, strict=True):
                 operands[index] = in_memory(kind, operands[index])
-        outputs = self.program(*self._convention.split(operands))
+        self._launch(operands, made)
         if not is_routine:
             for index in consumed:
                 explain_deletion(inputs[index])
-        return outputs
 
     def _scratch(self, inputs: list[Any]) -> int:
         """The bytes that the program needs besides its inputs. It is compiled only once."""

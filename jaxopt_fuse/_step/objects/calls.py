@@ -15,6 +15,7 @@ import jax
 from jaxopt_fuse._step.call.shardings import AsArguments
 from jaxopt_fuse._step.call.signature import Arguments, Key
 from jaxopt_fuse._step.capture import mimic
+from jaxopt_fuse._step.donation.failure import withdraw_note
 from jaxopt_fuse._step.mutation import call_guarded
 from jaxopt_fuse._step.objects.freezing import (
     Freezer,
@@ -76,14 +77,26 @@ def call_with_objects(step: Step, call: Arguments, pure: Callable[..., Any]) -> 
         with nnx.split_context(_TAG) as context:
             freezer = Freezer(context, step.options.mode)
             frozen = _freeze_arguments(freezer, step, call)
-        states, outcome, result = frozen.apply(pure)
-        if outcome.graphdefs is None:
-            _assign(freezer.holders, states, outcome)
-            return result
-        with nnx.merge_context(_TAG, False) as context:
-            for graphdef, old, new in zip(outcome.graphdefs, freezer.frozen, states, strict=True):
-                context.unflatten(graphdef, list((new or old).values))
-            return thaw(context, result)
+        returned = None
+        try:
+            returned = frozen.apply(pure)
+            return _carry_out(freezer, *returned)
+        except KeyboardInterrupt as interrupt:
+            returned = returned or getattr(interrupt, "result", None)
+            if returned is not None:  # or else the objects would be left holding deleted arrays
+                vars(interrupt)["result"] = _carry_out(freezer, *returned)
+                withdraw_note(interrupt)
+            raise
+
+
+def _carry_out(freezer: Freezer, states: Sequence[Any], outcome: _Outcome, result: Any) -> Any:
+    if outcome.graphdefs is None:
+        _assign(freezer.holders, states, outcome)
+        return result
+    with flax_nnx().merge_context(_TAG, False) as context:
+        for graphdef, old, new in zip(outcome.graphdefs, freezer.frozen, states, strict=True):
+            context.unflatten(graphdef, list((new or old).values))
+        return thaw(context, result)
 
 
 def _assign(holders: Sequence[Sequence[Any]], states: Sequence[Any], outcome: _Outcome) -> None:

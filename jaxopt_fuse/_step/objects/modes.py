@@ -25,7 +25,7 @@ class Mode(enum.Enum):
 def choose_mode(graph: Any, graph_updates: Any) -> Mode | None:
     """If one of the two is left out, it is flax's default."""
     for name, given in ("graph", graph), ("graph_updates", graph_updates):
-        if given not in (None, True, False):
+        if getattr(given, "shape", ()) or given not in (None, True, False):
             raise TypeError(f"{name} must be True, False or None; got {given!r}.")
     if graph is None and graph_updates is None:
         return None
