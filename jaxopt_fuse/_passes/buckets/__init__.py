@@ -12,6 +12,7 @@ from jaxopt_fuse._passes.buckets.branches import thread_buckets
 from jaxopt_fuse._passes.buckets.collectives import merge_sums
 from jaxopt_fuse._passes.buckets.columns import split_column_sums
 from jaxopt_fuse._passes.buckets.fuse import Fuser
+from jaxopt_fuse._passes.buckets.layers import batch_gradients
 from jaxopt_fuse._passes.buckets.shards import thread_shard_maps
 from jaxopt_fuse._passes.record import Context
 
@@ -25,6 +26,9 @@ def run(graph: Graph, context: Context) -> Graph:
         fuser = Fuser(analysis if threaded is graph else Analysis(threaded), context)
         graph, repeats_work = fuser.run(), fuser.repeats_work()
     graph = split_column_sums(graph, context)
+    # With a buffer for each leaf, the host takes longer over a call than these kernels do.
+    if any(views.is_flat(node, "split") for node in original.nodes):
+        graph = batch_gradients(graph, context)
     graph = rewrite_bodies(graph, lambda body: run(body, context))
     # Two copies of a value would share out its cotangent, and 0 * Inf + 1 * Inf is not 1 * Inf.
     if repeats_work and context.may_be_differentiated:
