@@ -79,6 +79,7 @@ class Case:
         laps: How many batches are timed.
         floor_bytes: The bytes that a call has to read and write, where that bounds its time; or
             a function that counts them.
+        steps: The length of the case's loop, for the time that a generated kernel takes per step.
     """
 
     name: str
@@ -88,3 +89,4 @@ class Case:
     min_calls: int = 1
     laps: int = 5
     floor_bytes: int | Callable[[], int] | None = None
+    steps: int | None = None

@@ -1,48 +1,73 @@
 """Draw the README's chart from files written by `python -m examples.benchmarks --json`."""
 
 import argparse
-import json
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-# Label: (workload, case, contender). Each is compared with the first contender of its case.
+from examples.benchmarks.manual import results as files
+from examples.benchmarks.manual.columns import ratio
+
+DPI = 130
+
+# Label: (case, contender). Each is compared with the first contender of its case.
 BARS = {
-    "AdamW update, ResNet-50": ("update", "resnet50/adamw", "jf.jit packed"),
-    "LSTM gradient, 1500 wide, 35 steps": ("rnn", "ptb-large/optimized-lstm", "jf.jit"),
-    "LSTM gradient, 512 wide, 512 steps": ("rnn", "long/optimized-lstm", "jf.jit"),
-    "Train step, deep MLP": ("step", "deep-mlp", "jf.jit packed"),
-    "Train step, LSTM language model": ("padding_rnn", "large", "jf.jit plain"),
-    "Train step, nano GPT": ("step", "nano-gpt", "jf.jit packed"),
-    "Train step, GPT-2 small": ("step", "gpt2", "jf.jit packed"),
+    "Kalman filter, gradient": ("scans/kalman/vmap", "jf.jit"),
+    "CTC loss, gradient": ("scans/ctc/vmap", "jf.jit"),
+    "Mamba's scan, gradient": ("scans/mamba/vmap", "jf.jit"),
+    "LSTM gradient, 64 wide": ("cells/lstm/float32/1024x64x64", "jf.jit"),
+    "LSTM gradient, 512 wide": ("cells/lstm/bfloat16/512x64x512", "jf.jit"),
+    "LSTM gradient, 1500 wide": ("rnn/ptb-large/optimized-lstm", "jf.jit"),
+    "AdamW update, ResNet-50": ("update/resnet50/adamw", "jf.jit packed"),
+    "Train step, LSTM language model": ("padding_rnn/large", "jf.jit plain"),
+    "Train step, deep MLP": ("step/deep-mlp", "jf.jit packed"),
+    "Train step, nano GPT": ("step/nano-gpt", "jf.jit packed"),
+    "Train step, GPT-2 small": ("step/gpt2", "jf.jit packed"),
+    "Train step, BERT": ("transformers/bert", "jf.jit packed"),
+    "Train step, ResNet-50": ("step/resnet50", "jf.jit packed"),
 }
+_COLORS = "#2a6fb0", "#009e73", "#d55e00"
 
 
-def read_speedups(paths: Sequence[pathlib.Path]) -> tuple[dict[str, float], set[str]]:
-    """The speedup for each bar that was measured, and the devices used. Later files win."""
-    measured, devices = {}, set()
-    for path in paths:
-        results = json.loads(path.read_text())
-        devices.add(results["device"])
-        for case in results["cases"]:
-            for row in case["contenders"]:
-                if "speedup" in row:
-                    measured[case["workload"], case["case"], row["name"]] = row["speedup"]
-    return {label: measured[key] for label, key in BARS.items() if key in measured}, devices
+class Bar(NamedTuple):
+    """A speedup, and where it was measured."""
+
+    speedup: float
+    device: str
 
 
-def draw(speedups: dict[str, float], device: str) -> Figure:
-    figure = Figure(figsize=(7.5, 0.9 + 0.36 * len(speedups)), layout="constrained")
+def find_bars(runs: Iterable[files.Results]) -> dict[str, Bar]:
+    """Those that were measured, and agreed with their baseline. Later runs win."""
+    found = {}
+    for results in runs:
+        records = {files.name_of(record): record for record in results["cases"]}
+        for label, (case, contender) in BARS.items():
+            if case in records and (row := files.figures(records[case], contender)):
+                found[label] = Bar(row["speedup"], results["device"])
+    return {label: found[label] for label in BARS if label in found}
+
+
+def draw(bars: Mapping[str, Bar]) -> Figure:
+    """Bars start from the speed of `jax.jit`, on a logarithmic axis. Each device has a colour."""
+    figure = Figure(figsize=(7.5, 1.0 + 0.3 * len(bars)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh(list(speedups), list(speedups.values()), height=0.62, color="#2a6fb0")
-    axes.bar_label(bars, [f"{x:.{2 if x < 2 else 1}f}x" for x in speedups.values()], padding=4)
-    axes.axvline(1, color="#222222", linewidth=1, linestyle="--")
-    axes.set_xlabel(f"Speed of jf.jit over jax.jit (dashed), on {device}")
+    for n, device in enumerate(sorted({bar.device for bar in bars.values()})):
+        rows = {y: bar.speedup for y, bar in enumerate(bars.values()) if bar.device == device}
+        style = {"left": 1, "height": 0.62, "color": _COLORS[n % len(_COLORS)], "label": device}
+        drawn = axes.barh(list(rows), [speedup - 1 for speedup in rows.values()], **style)
+        axes.bar_label(drawn, list(map(ratio, rows.values())), padding=4)
+    speedups = [bar.speedup for bar in bars.values()]
+    limits = min(0.7 * x if x < 1 else 1 for x in speedups), 1.8 * max(1, *speedups)
+    axes.set(xscale="log", xlim=limits, xlabel="Speed of jf.jit over jax.jit, logarithmic")
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.minorticks_off()
+    axes.set_yticks(range(len(bars)), list(bars))
     axes.invert_yaxis()
-    axes.margins(x=0.09)
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower right", frameon=False)
     return figure
 
 
@@ -53,14 +78,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("results", nargs="+", type=pathlib.Path, help="JSON files")
     parser.add_argument("--output", type=pathlib.Path, default=pathlib.Path("docs/speedups.png"))
     options = parser.parse_args(argv)
-    speedups, devices = read_speedups(options.results)
-    if not speedups:
-        parser.error(
-            "these files hold none of the chart's cases; run update, step, rnn and padding_rnn"
-        )
-    if len(devices) > 1:
-        parser.error(f"these files come from different devices: {sorted(devices)}")
-    draw(speedups, *devices).savefig(options.output, dpi=130)
+    bars = find_bars(map(files.load, options.results))
+    if not bars:
+        cases = ", ".join(case for case, _ in BARS.values())
+        parser.error(f"these files hold none of the chart's cases: {cases}")
+    draw(bars).savefig(options.output, dpi=DPI)
 
 
 if __name__ == "__main__":

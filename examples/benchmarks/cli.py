@@ -34,25 +34,36 @@ def cases_of(workload: str, tiny: bool) -> list[Case]:
     return list(importlib.import_module(f"{workloads.__name__}.{workload}").cases(tiny))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Return 0 if every contender ran and agreed with its baseline, else 1."""
-    parser = _parser()
-    options = parser.parse_args(argv)
-    if options.jobs < 1 or options.seconds <= 0 or (options.laps is not None and options.laps < 1):
-        parser.error("--jobs, --laps and --seconds must be positive")
-    cases = [
-        (name, dataclasses.replace(case, laps=options.laps or case.laps))
+def select(options: argparse.Namespace) -> dict[str, tuple[str, Case]]:
+    """The workload and the case of each `workload/name` that the options choose."""
+    return {
+        f"{name}/{case.name}": (name, dataclasses.replace(case, laps=options.laps or case.laps))
         for name in dict.fromkeys(options.names)
         for case in cases_of(name, options.tiny)
         if not options.case or any(text in f"{name}/{case.name}" for text in options.case)
-    ]
+    }
+
+
+def bandwidth(options: argparse.Namespace) -> float:
+    """The device's bytes per second, on an array too large for its caches."""
+    size = 2**20 if options.tiny else 2**28 if jax.default_backend() == "cpu" else 2**31
+    return memory_bandwidth(size, options.seconds)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Return 0 if every contender ran and agreed with its baseline, else 1."""
+    parser = make_parser()
+    options = parser.parse_args(argv)
+    if options.jobs < 1 or options.seconds <= 0 or (options.laps is not None and options.laps < 1):
+        parser.error("--jobs, --laps and --seconds must be positive")
+    cases = select(options)
     if not cases:
         parser.error(f"no case matches {options.case}; --list without --case shows them all")
     if options.list:
-        say("\n".join(f"{name}/{case.name}" for name, case in cases))
+        say("\n".join(cases))
         return 0
 
-    races = [Race(name, case, options.only, control=options.control) for name, case in cases]
+    races = [Race(*chosen, options.only, control=options.control) for chosen in cases.values()]
     races = [race for race in races if race.record["contenders"] or race.failed]
     if not races:
         parser.error(f"no contender's name contains any of {options.only}")
@@ -73,18 +84,15 @@ def run(races: list[Race], options: argparse.Namespace) -> None:
     }
     say(report.format_environment(results))
     _save(results, options.json)
-    _compile(races, options.jobs)
+    compile_races(races, options.jobs)
     if any(race.case.floor_bytes for race in races):
-        size = 2**20 if options.tiny else 2**28 if jax.default_backend() == "cpu" else 2**31
-        results["bytes_per_second"] = memory_bandwidth(size, options.seconds)
+        results["bytes_per_second"] = bandwidth(options)
 
     gc.freeze()  # the traced programs stay alive, and would make each collection take seconds
     for race in races:
         race.measure(options.seconds)
         gc.collect()
-        if floor := race.case.floor_bytes:
-            floor_bytes = floor() if callable(floor) else floor
-            race.record["floor_us"] = floor_bytes / results["bytes_per_second"] * 1e6
+        race.add_floor(results.get("bytes_per_second"))
         results["cases"].append(race.record)
         say(report.format_case(race.record))
         _save(results, options.json)
@@ -107,7 +115,8 @@ class _OneAtATime(ThreadPoolExecutor):
         return future
 
 
-def _compile(races: list[Race], jobs: int) -> None:
+def compile_races(races: list[Race], jobs: int) -> None:
+    """Trace one contender after another, and compile them in `jobs` threads."""
     start = time.perf_counter()
     with (ThreadPoolExecutor if jobs > 1 else _OneAtATime)(jobs) as pool:
         for race in races:
@@ -124,7 +133,8 @@ def _save(results: dict[str, Any], path: pathlib.Path | None) -> None:
         path.write_text(json.dumps(results, indent=1) + "\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
+    """The options of `python -m examples.benchmarks`."""
     parser = argparse.ArgumentParser(prog="python -m examples.benchmarks", description=__doc__)
     add = parser.add_argument
     names = workload_names()

@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxopt_fuse._kernels.kernel import NAME
+
 _TOP_KERNELS = 15
+_GENERATED = re.compile(rf"{NAME}_[0-9a-f]{{12}}")  # XLA's own begin with `loop_` too
 
 
 class Event(NamedTuple):
@@ -34,17 +37,21 @@ def record(action: Callable[[], Any]) -> list[Event]:
 
 
 def summarize(events: list[Event], calls: int) -> dict[str, Any]:
-    """Busy time, launches and the costliest kernels, all per call."""
+    """Busy time, launches, the costliest kernels, and the generated ones in order, per call."""
     if not events:
         raise RuntimeError("the profiler recorded no device activity")
     durations = collections.defaultdict(list)
-    for event in events:
+    generated: dict[str, float] = collections.defaultdict(float)
+    for event in sorted(events):
+        if _GENERATED.match(event.name):
+            generated[event.name] += event.duration_ns / 1e3 / calls
         # XLA numbers the fusions of one kind: loop_add_fusion_12, fusion.3.
         durations[re.sub(r"[._]\d+$", "", event.name)].append(event.duration_ns)
     costliest = sorted(durations, key=lambda name: -sum(durations[name]))[:_TOP_KERNELS]
     return {
         "device_us": _busy_ns(events) / 1e3 / calls,
         "launches": len(events) / calls,
+        "generated_us": list(generated.values()),
         "top_kernels": [
             {
                 "name": name,

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import math
+import re
 import statistics
 import traceback
 from collections.abc import Iterator, Sequence
@@ -45,6 +46,8 @@ class Race:
     ) -> None:
         self.case = case
         self.record: dict[str, Any] = {"workload": workload, "case": case.name}
+        if case.steps is not None:
+            self.record["steps"] = case.steps
         self._entries: list[_Entry] = []
         with _failure_noted_in(self.record):
             chosen = [c for c in case.build() if not only or any(text in c.name for text in only)]
@@ -60,7 +63,7 @@ class Race:
         return any("failure" in row or row.get("agrees") is False for row in rows)
 
     def trace(self, pool: Executor) -> None:
-        """Trace each jitted contender and hand it to `pool` for compiling."""
+        """Trace each jitted contender and hand it to `pool` for compiling. Import the peers."""
         for entry in self._entries:
             contender = entry.contender
             if isinstance(contender, Contender):
@@ -69,6 +72,9 @@ class Race:
                     entry.compiling = pool.submit(entry.program.compile)
             elif contender.requires and importlib.util.find_spec(contender.requires) is None:
                 entry.row["skipped"] = f"{contender.requires} is not installed"
+            elif contender.requires:
+                with _failure_noted_in(entry.row):
+                    importlib.import_module(contender.requires)
 
     def wait_for_compiler(self) -> None:
         """Collect what `trace` started."""
@@ -98,11 +104,20 @@ class Race:
                 calls_per_lap=stopwatch.calls,
             )
 
-    def profile(self) -> None:
-        """Add each measured contender's device time and costliest kernels."""
-        for entry in self._running():
+    def add_floor(self, bytes_per_second: float | None) -> None:
+        """Add the time that the case's bytes take to move, if it counts them."""
+        if (floor := self.case.floor_bytes) and bytes_per_second:
+            floor_bytes = floor() if callable(floor) else floor
+            self.record["floor_us"] = floor_bytes / bytes_per_second * 1e6
+
+    def profile(self, pattern: str = "") -> bool:
+        """Add device times and costliest kernels, if any `case: contender` matches `pattern`."""
+        name = self.case.name
+        chosen = [x for x in self._running() if re.search(pattern, f"{name}: {x.contender.name}")]
+        for entry in chosen:
             with _failure_noted_in(entry.row):
                 entry.row.update(self._profile(entry))
+        return bool(chosen)
 
     def _profile(self, entry: _Entry) -> dict[str, Any]:
         if entry.row.get("kernels") == 0:

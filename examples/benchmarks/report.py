@@ -70,9 +70,12 @@ def format_profile(record: dict[str, Any], *, list_kernels: bool) -> str:
     lines = [f"\n{record['workload']}: {record['case']}, on the device, per call"]
     for row in record["contenders"]:
         if "device_us" not in row:
-            lines.append(f"{row['name']}: {_remark(row)}")
+            lines += [f"{row['name']}: {remark}"] if (remark := _remark(row)) else []
             continue
         lines.append(f"{row['name']}: {row['device_us']:.1f} us in {row['launches']:g} launches")
+        if row.get("generated_us") and "steps" in record:
+            each = ", ".join(f"{us / record['steps']:.3g}" for us in row["generated_us"])
+            lines.append(f"  generated kernels, us per step: {each}")
         if list_kernels:
             lines += [
                 f"{kernel['us']:10.1f} us {kernel['count']:6g}x  {kernel['name'][:70]}"

@@ -5,24 +5,24 @@ import pytest
 from examples.benchmarks import chart
 
 
-def results(folder, name, speedup, device="a GPU"):
+def results(speedup, device="a GPU", case="gpt2", **facts):
     rows = [
-        {"name": "jax.jit donated", "speedup": 1.0},
-        {"name": "jf.jit packed", "speedup": speedup},
+        {"name": "jax.jit donated", "wall_us": speedup, "speedup": 1.0},
+        {"name": "jf.jit packed", "wall_us": 1.0, "speedup": speedup, **facts},
     ]
-    case = {"workload": "step", "case": "gpt2", "contenders": rows}
-    (folder / name).write_text(json.dumps({"device": device, "cases": [case]}))
-    return folder / name
+    return {"device": device, "cases": [{"workload": "step", "case": case, "contenders": rows}]}
 
 
-def test_the_latest_measurement_is_drawn(tmp_path):
-    paths = [results(tmp_path, "old", 3.0), results(tmp_path, "new", 1.5)]
-    speedups, devices = chart.read_speedups(paths)
-    (axes,) = chart.draw(speedups, *devices).axes
-    assert [bar.get_width() for bar in axes.patches] == [1.5]
+def test_the_latest_measurement_is_drawn_with_its_device():
+    runs = [results(3.0), results(1.5), results(0.9, "another", "deep-mlp")]
+    (axes,) = chart.draw(chart.find_bars(runs)).axes
+    ends = {bars.get_label(): [x.get_x() + x.get_width() for x in bars] for bars in axes.containers}
+    assert ends == {"a GPU": [1.5], "another": [0.9]}
+    assert axes.get_xlim()[0] < 0.9
 
 
-def test_devices_are_not_mixed(tmp_path, capsys):
+def test_a_result_that_disagrees_has_no_bar(tmp_path, capsys):
+    (tmp_path / "a.json").write_text(json.dumps(results(2.0, agrees=False)))
     with pytest.raises(SystemExit):
-        chart.main([str(results(tmp_path, "a", 2.0)), str(results(tmp_path, "b", 2.0, "another"))])
-    assert "different devices" in capsys.readouterr().err
+        chart.main([str(tmp_path / "a.json"), "--output", str(tmp_path / "chart.png")])
+    assert "none of the chart's cases" in capsys.readouterr().err

@@ -12,6 +12,7 @@ from examples.benchmarks.case import Case, Contender, Peer, Runner
 from examples.models.scans import FORMS, WORKLOADS
 
 UNROLL = 16
+BOUND_BY_MEMORY = ("gae", "linear", "spiking")
 
 TOLERANCES = {
     "spiking": 0.02,  # a voltage within rounding of the threshold fires in one program only
@@ -23,10 +24,28 @@ TOLERANCES = {
 
 def cases(tiny: bool) -> Iterator[Case]:
     """Every model in both forms."""
-    for name in WORKLOADS:
+    for name, workload in WORKLOADS.items():
         for form in FORMS:
             build = partial(contenders, name, form, tiny)
-            yield Case(f"{name}/{form}", build, TOLERANCES.get(name, Case.tolerance))
+            yield Case(
+                f"{name}/{form}",
+                build,
+                TOLERANCES.get(name, Case.tolerance),
+                floor_bytes=partial(bytes_moved, name, tiny) if name in BOUND_BY_MEMORY else None,
+                steps=(workload.small if tiny else workload.full)["T"],
+            )
+
+
+def bytes_moved(name: str, tiny: bool) -> int:
+    """Each result is written once. Each input is read once, and again by a backward pass.
+
+    Storing states for the backward pass moves more, so this is a bound for any schedule.
+    """
+    workload = WORKLOADS[name]
+    function, inputs = workload.program(small=tiny)
+    results = jax.tree.leaves(jax.eval_shape(function, *inputs))
+    passes = 2 if workload.argnums else 1
+    return sum(x.size * x.dtype.itemsize for x in (*inputs * passes, *results))
 
 
 def contenders(name: str, form: str, tiny: bool) -> list[Contender | Peer]:

@@ -17,9 +17,9 @@ HIDDEN = 32
 
 def cases(tiny: bool) -> Iterator[Case]:
     """2,048 players for 1,000 steps, and 4,096 oscillators for ten units of time."""
-    sizes = (3, 20) if tiny else (2048, 1000)
+    players, steps = (3, 20) if tiny else (2048, 1000)
     for form in FORMS:
-        yield Case(f"cart-pole/{form}", partial(rollouts, *sizes, form), 0.02)
+        yield Case(f"cart-pole/{form}", partial(rollouts, players, steps, form), 0.02, steps=steps)
     yield Case("van-der-pol", partial(oscillators, *((3, 0.5) if tiny else (4096, 10.0))))
 
 

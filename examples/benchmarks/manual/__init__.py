@@ -1,0 +1,1 @@
+"""What `measure` and `publish` share: the sections of docs/benchmarks.md, and their results."""
