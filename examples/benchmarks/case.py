@@ -25,7 +25,7 @@ class Contender:
         carry: How many leading outputs replace the leading arguments of the next call.
         result: Picks the values to compare from the output, unpacked and in NumPy. `None` opts
             out, for a yardstick that computes something else.
-        loop: Replaces the timed loop. `loop(fn, args, calls)` returns the next arguments.
+        loop: Replaces the timed loop. `loop(fn, args, calls)` keeps the state in the list `args`.
     """
 
     name: str
@@ -34,7 +34,7 @@ class Contender:
     setup: Callable[..., Args] | None = None
     carry: int = 0
     result: Callable[[Any], Any] | None = whole_output
-    loop: Callable[[Any, Args, int], Args] | None = None
+    loop: Callable[[Any, list[Any], int], None] | None = None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 import jaxopt_fuse as jf
-from examples.benchmarks.case import Args, Contender, Runner
+from examples.benchmarks.case import Contender, Runner
 from examples.benchmarks.footprint import footprint
 
 
@@ -45,18 +45,17 @@ class Program:
     def start(self, check_calls: int) -> Runner:
         """Put the arguments on the device and make the calls whose results are compared."""
         contender = self._contender
-        args = jax.device_put(contender.args, may_alias=False)
+        args = list(jax.device_put(contender.args, may_alias=False))
         if self._setup is not None:
-            args = self._setup(*args)
-        args, output = _call_repeatedly(contender, args, check_calls)
+            args[:] = self._setup(*args)
+        output = _call_repeatedly(contender, args, check_calls)
 
         def run(calls: int) -> None:
-            nonlocal args
             if contender.loop is None:
-                args, last = _call_repeatedly(contender, args, calls)
+                jax.block_until_ready(_call_repeatedly(contender, args, calls))
             else:
-                args = last = contender.loop(contender.fn, args, calls)
-            jax.block_until_ready(last)
+                contender.loop(contender.fn, args, calls)
+                jax.block_until_ready(args)
 
         return Runner(run, self._result(output))
 
@@ -70,14 +69,14 @@ class Program:
         return jax.tree.map(lambda leaf: leaf.copy(), result)
 
 
-def _call_repeatedly(contender: Contender, args: Args, calls: int) -> tuple[Args, Any]:
+def _call_repeatedly(contender: Contender, args: list[Any], calls: int) -> Any:
+    """The last output. Only `args` holds the state, since `jf.jit` copies one that is kept."""
     fn, carry = contender.fn, contender.carry
-    rest = args[carry:]
     for _ in range(calls):
         output = fn(*args)
         if carry:
-            args = (*output[:carry], *rest)
-    return args, output
+            args[:carry], output = output[:carry], output[carry:]
+    return (*args[:carry], *output) if carry else output
 
 
 def _shape_of(leaf: Any) -> jax.ShapeDtypeStruct:

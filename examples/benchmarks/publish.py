@@ -51,11 +51,11 @@ def unsupported_figures(readme: str, page: str) -> list[str]:
 def _caption(name: str, results: Results) -> str:
     versions = ", ".join(f"{package} {version}" for package, version in results["versions"].items())
     device = "the CPU" if results["device"] == "cpu" else f"one {results['device']}"
-    text = f"`{results['arguments']}`, on {device} ({results['host']}), with {versions}."
+    text = f"On {device} ({results['host']}), with {versions}."
     if "bytes_per_second" in results:
         text += f" Its memory moved {results['bytes_per_second'] / 1e9:,.0f} GB/s."
     text += f" From [{name}.json](results/{name}.json)."
-    return textwrap.fill(text, 105, break_long_words=False, break_on_hyphens=False)
+    return f"`{results['arguments']}`\n\n{textwrap.fill(text, 105, break_on_hyphens=False)}"
 
 
 def main(argv: Sequence[str] | None = None) -> None:

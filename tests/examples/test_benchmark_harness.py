@@ -8,8 +8,11 @@ import jax
 import numpy as np
 import pytest
 
+import jaxopt_fuse as jf
 from examples.benchmarks import agreement, cli, device_trace, timing
 from examples.benchmarks.case import Case, Contender, Peer, Runner
+from examples.benchmarks.program import Program
+from jaxopt_fuse._step.donation import copies
 
 X = np.arange(1024, dtype=np.float32)
 
@@ -83,6 +86,19 @@ def test_state_is_carried_and_nothing_compiles_twice(run, jobs):
     assert status == 0
     assert rows(results)["step"]["late_compiles"] == 0
     assert results["compile_times_concurrent"] == (jobs == "2")
+
+
+@pytest.mark.parametrize("store", [dict, jf.pack])
+def test_a_train_step_is_timed_in_place(store, monkeypatch):
+    def step(params):
+        loss, grads = jax.value_and_grad(lambda p: (p["w"] @ p["b"]) ** 2)(params)
+        return jax.tree.map(lambda p, g: p - 0.1 * g, params, grads), loss
+
+    contender = Contender("step", jf.jit(step), ({"w": X, "b": X},), lambda p: (store(p),), 1)
+    runner = Program(contender).start(check_calls=3)
+    monkeypatch.setattr(copies.Copier, "__call__", lambda *_: pytest.fail("copied the state"))
+    for calls in 1, 1, 4, 1, 4:
+        runner.run(calls)
 
 
 def test_a_step_that_changes_its_types_is_pointed_out(run):

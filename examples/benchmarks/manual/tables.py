@@ -142,11 +142,10 @@ def scans(results: Results) -> Iterator[str]:
             "Peak MiB": c.mebibytes("peak_bytes", "jax.jit", "jf.jit"),
         },
     )
-    if any(c.floor(record) or c.per_step(record) for record in results["cases"]):
-        yield (
-            '"Floor" is the [memory floor](harness.md#floors). "Kernels, per step" has each '
-            "generated kernel's\ntime on the device over the loop's steps, in the order of launch."
-        )
+    if any(map(c.floor, results["cases"])):
+        yield '"Floor" is the [memory floor](harness.md#floors).'
+    if any(map(c.per_step, results["cases"])):
+        yield '"Kernels, per step" has the time of each generated kernel, in the order of launch.'
 
 
 def models(results: Results) -> Iterator[str]:

@@ -21,20 +21,18 @@ from examples.benchmarks.workloads.loss_scaling import State, Steps, packed
 STEPS_PER_FLUSH = 100
 
 
-def run(step: Any, args: Args, calls: int, log: Callable[[Any], object]) -> Args:
-    state, *batch = args
+def run(step: Any, args: list[Any], calls: int, log: Callable[[Any], object]) -> None:
     for _ in range(calls):
-        state, metrics = step(state, *batch)
+        args[0], metrics = step(*args)
         log(metrics)
-    return (state, *batch)
 
 
-def with_metric_log(step: Any, args: Args, calls: int) -> Args:
+def with_metric_log(step: Any, args: list[Any], calls: int) -> None:
     with jf.MetricLog(every=STEPS_PER_FLUSH) as log:
-        return run(step, args, calls, log.add)
+        run(step, args, calls, log.add)
 
 
-LOOPS: dict[str, Callable[[Any, Args, int], Args]] = {
+LOOPS: dict[str, Callable[[Any, list[Any], int], None]] = {
     "float(loss) on every step": functools.partial(run, log=lambda m: float(m["loss"])),
     "no logging": functools.partial(run, log=lambda m: None),
     "MetricLog, four metrics": with_metric_log,
