@@ -79,7 +79,7 @@ class Case:
         laps: How many batches are timed.
         floor_bytes: The bytes that a call has to read and write, where that bounds its time; or
             a function that counts them.
-        steps: The length of the case's loop, for the time that a generated kernel takes per step.
+        steps: The steps of its forward loops together, for a generated kernel's time per step.
     """
 
     name: str

@@ -94,8 +94,21 @@ def floor(record: Record) -> str:
 
 def per_step(record: Record) -> str:
     """The time of each generated kernel of `jf.jit`, over the steps of its loop."""
+    return ", ".join(map(_two_digits, _times_per_step(record)))
+
+
+def total_per_step(record: Record) -> str:
+    """The same, of all its generated kernels together."""
+    return _two_digits(sum(times)) if (times := _times_per_step(record)) else ""
+
+
+def _times_per_step(record: Record) -> list[float]:
     times = figures(record, "jf.jit").get("generated_us", []) if "steps" in record else []
-    return ", ".join(f"{us / record['steps']:#.2g}".rstrip(".") for us in times)
+    return [us / record["steps"] for us in times]
+
+
+def _two_digits(x: float) -> str:
+    return f"{x:#.2g}" if x < 9.9 else f"{x:.0f}"
 
 
 def table(records: Iterable[Record], columns: Mapping[str, Column]) -> str:

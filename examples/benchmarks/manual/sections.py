@@ -34,7 +34,11 @@ SECTIONS = {
         " --laps 11 --seconds 0.4 --control",
         tables.updates,
     ),
-    "cells": Section("cells --only jax.jit jf.jit graph --laps 7", tables.networks),
+    "cells": Section(
+        "cells --only jax.jit jf.jit graph --laps 7 --device-time",
+        tables.networks,
+        profiled="jf.jit",
+    ),
     "rnn": Section("rnn --case ptb-large --laps 11", tables.networks),
     "padding_rnn": Section("padding_rnn --laps 11", tables.contenders),
     "scans": Section(

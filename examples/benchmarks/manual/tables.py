@@ -113,10 +113,13 @@ def networks(results: Results) -> Iterator[str]:
             "torch cuDNN": c.time("torch cuDNN"),
             "cuDNN as a CUDA graph": c.time(_GRAPH),
             "Share of its time": c.share("jf.jit", _GRAPH),
+            "Kernels, per step": c.total_per_step,
             "Temporary MiB": c.mebibytes("temp_bytes", "jax.jit", "jf.jit"),
             "Peak MiB": c.mebibytes("peak_bytes", "jax.jit", "jf.jit"),
         },
     )
+    if any(map(c.total_per_step, results["cases"])):
+        yield '"Kernels, per step" is one step of one layer, forward and backward together.'
 
 
 def scans(results: Results) -> Iterator[str]:

@@ -52,7 +52,8 @@ def rnn_case(name: str, cell: Any, size: Size, *, with_peers: bool) -> Case:
     # adds each step's weight gradient to a bfloat16 sum.
     # With ten bits, some inputs of a ReLU also change their sign, and so lose their gradient.
     tolerance = 0.02 if size.dtype == jnp.float32 and cell is not ReLUCell else 0.15
-    return Case(name, partial(_contenders, cell, size, with_peers), tolerance)
+    steps = StackedRNN.layers * size.length
+    return Case(name, partial(_contenders, cell, size, with_peers), tolerance, steps=steps)
 
 
 def _contenders(cell: Any, size: Size, with_peers: bool) -> list[Contender | Peer]:
