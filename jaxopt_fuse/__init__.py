@@ -1,4 +1,4 @@
-"""Make a JAX train step faster and leaner without changing its maths."""
+"""Make a JAX program faster and leaner without changing its maths."""
 
 from jaxopt_fuse._host.metric_log import MetricLog
 from jaxopt_fuse._host.syncs import find_syncs
