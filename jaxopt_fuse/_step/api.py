@@ -67,15 +67,15 @@ def jit(
     graph_updates: bool | None = None,
     **jax_jit_options: Any,
 ) -> Any:
-    """`jax.jit` for train steps: the same results, in less time and memory.
+    """`jax.jit` with rewrites: the same results, in less time and memory.
 
     The function is traced, rewritten by the `passes`, and compiled by XLA. It sees any `Packed`
     argument as its plain tree, and a result of the same structure and types comes back packed.
     Leaves that are not arrays are static. Flax nnx objects are updated in place, as by `nnx.jit`.
 
     A train step updates its state in place. It consumes a `Packed`, and plain arrays that it
-    returned itself once the caller has been seen to let go of them; never an array that the caller
-    made. Take a `snapshot` to keep a state from the middle of a run.
+    returned itself once the caller has been seen to let go of them; an array that the caller made,
+    only if a copy would not fit. Take a `snapshot` to keep a state from the middle of a run.
 
     Args:
       fun: The function. Leave it out to get a decorator.
