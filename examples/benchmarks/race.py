@@ -30,6 +30,7 @@ class _Entry:
     row: dict[str, Any] = field(default_factory=dict)
     program: Program | None = None
     compiling: Future[dict[str, Any]] | None = None
+    twin: "_Entry | None" = None  # the baseline, whose program a control runs
 
     def start(self, check_calls: int) -> Runner:
         if isinstance(self.contender, Peer):
@@ -51,9 +52,10 @@ class Race:
         self._entries: list[_Entry] = []
         with _failure_noted_in(self.record):
             chosen = [c for c in case.build() if not only or any(text in c.name for text in only)]
-            if control and chosen:
-                chosen.append(replace(chosen[0], name=f"{chosen[0].name} again"))
             self._entries = [_Entry(contender, {"name": contender.name}) for contender in chosen]
+            if control and chosen:
+                again = replace(chosen[0], name=f"{chosen[0].name} again")
+                self._entries.append(_Entry(again, {"name": again.name}, twin=self._entries[0]))
         self.record["contenders"] = [entry.row for entry in self._entries]
 
     @property
@@ -66,7 +68,9 @@ class Race:
         """Trace each jitted contender and hand it to `pool` for compiling. Import the peers."""
         for entry in self._entries:
             contender = entry.contender
-            if isinstance(contender, Contender):
+            if entry.twin is not None and entry.twin.program is not None:
+                entry.program, entry.compiling = entry.twin.program, entry.twin.compiling
+            elif isinstance(contender, Contender):
                 with _failure_noted_in(entry.row):
                     entry.program = Program(contender)
                     entry.compiling = pool.submit(entry.program.compile)
