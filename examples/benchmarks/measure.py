@@ -62,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options.output.mkdir(parents=True, exist_ok=True)
     say(f"{report.format_environment(report.environment())}\nCases to measure: {len(jobs)}")
 
-    for (name, n), outcome in waves.run(jobs, width, deadline):
+    turn_seconds = max(SECTIONS[name].turn_seconds for name in sections)
+    for (name, n), outcome in waves.run(jobs, width, deadline, turn_seconds):
         cases = sections[name]["cases"]
         if isinstance(outcome, waves.Failure):
             outcome = {**cases[n], "failure": outcome.reason}

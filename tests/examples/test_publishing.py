@@ -40,19 +40,20 @@ def test_the_sections_cover_every_workload_and_bar():
     }
     assert {name.partition("/")[0] for name in cases} == set(cli.workload_names())
     assert {case for case, _ in chart.BARS.values()} <= cases
+    assert set(cli.select(parse(["mask", "scans", "simulations", "cells"]))) <= cases
 
 
 def test_a_measured_section_replaces_its_own_text_and_no_other(tmp_path):
     shutil.copy(files.DOCS / "benchmarks.md", tmp_path)
     flags = ["--tiny", "--case", "last forward", "--output", str(tmp_path / "results")]
-    assert measure.main(["mask", *flags]) == 1  # since the other cases are missing
+    assert measure.main(["sequence_ops", *flags]) == 1  # since the other cases are missing
     publish.main(["--docs", str(tmp_path)])
 
     page = (tmp_path / "benchmarks.md").read_text(encoding="utf-8")
-    before, section, after = re.split(r"<!-- \w+ mask -->", page)
-    assert [before, after] == re.split(r"<!-- \w+ mask -->", PAGE)[::2]
+    before, section, after = re.split(r"<!-- \w+ sequence_ops -->", page)
+    assert [before, after] == re.split(r"<!-- \w+ sequence_ops -->", PAGE)[::2]
     assert re.search(r"\| `sequence_last` \| [\d.,]+ / [\d.,]+ \|", section)
-    assert SECTIONS["mask"].arguments in section and jax.__version__ in section
+    assert SECTIONS["sequence_ops"].arguments in section and jax.__version__ in section
     assert "- mask/sum forward: not measured" in section
 
 
@@ -63,7 +64,7 @@ def measure_with(monkeypatch, tmp_path):
     def run(outcomes, *flags):
         started = []
 
-        def pretend(jobs, width, deadline):
+        def pretend(jobs, *limits):
             started.extend(n for _, n in jobs)
             return [(("transformers", n), outcome) for n, outcome in outcomes]
 
@@ -151,6 +152,17 @@ def test_a_scan_has_its_floor_and_the_time_per_step_of_each_kernel():
 def test_the_floor_of_a_scan_counts_its_inputs_once_for_each_pass(name, arrays):
     first, *_ = scans.WORKLOADS[name].shapes()
     assert scans.bytes_moved(name, tiny=False) == arrays * 4 * first.size
+
+
+def test_attention_is_compared_with_the_call_that_it_wraps():
+    times = {"dense mask": 900, "jf.sequence_attention": 120, "bare cuDNN with lengths": 100}
+    assert "1.20 times" in lines("sequence_attention", record("mask", "attention", times))[-1]
+
+
+def test_work_that_grows_with_the_leaves_is_shown_in_seconds():
+    call, trace = record("", "call", {"a": 15}), record("", "trace/9-leaves", {"a": 25e5})
+    shown = lines("overhead", call, trace)
+    assert shown[2:] == ["| a | 15.0 |", "| Trace | a, s |", "| --- | --: |", "| 9 leaves | 2.5 |"]
 
 
 def test_a_saved_failure_holds_no_path(tmp_path):

@@ -10,9 +10,9 @@ from tests.examples import jobs
 HOUR = 3600
 
 
-def run(named, width, seconds=HOUR):
+def run(named, width, turn_seconds=HOUR):
     outcomes = {}
-    for name, outcome in waves.run(named, width, time.monotonic() + seconds):
+    for name, outcome in waves.run(named, width, time.monotonic() + HOUR, turn_seconds):
         outcomes.setdefault(name, []).append(outcome)
     assert multiprocessing.active_children() == []
     return outcomes
@@ -57,7 +57,7 @@ def test_a_job_that_never_gets_ready_leaves_time_for_the_others(sound, monkeypat
     }
 
 
-def test_a_turn_that_hangs_is_ended(monkeypatch):
-    monkeypatch.setattr(waves, "LONGEST_TURN_SECONDS", 0.1)
-    outcomes = run({"stuck": functools.partial(jobs.failing, "hang", "turn")}, width=1)
+def test_a_turn_that_hangs_is_ended():
+    stuck = functools.partial(jobs.failing, "hang", "turn")
+    outcomes = run({"stuck": stuck}, width=1, turn_seconds=0.1)
     assert outcomes["stuck"][-1] == waves.Failure("out of time")

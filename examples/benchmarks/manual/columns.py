@@ -37,6 +37,11 @@ def time(contender: str) -> Column:
     return of(contender, lambda row: number(row["wall_us"]))
 
 
+def seconds(contender: str) -> Column:
+    """Seconds per call."""
+    return of(contender, lambda row: number(row["wall_us"] / 1e6))
+
+
 def speedup(contender: str) -> Column:
     """Over the baseline."""
     return of(contender, lambda row: ratio(row["speedup"]))

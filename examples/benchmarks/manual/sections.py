@@ -15,12 +15,14 @@ class Section(NamedTuple):
         tables: Turns the results into paragraphs.
         platform: The only one on which it is measured.
         profiled: A pattern for the `case: contender` pairs whose device time the tables show.
+        turn_seconds: How long one case may be timed before it is taken to hang.
     """
 
     arguments: str
     tables: Callable[[Results], Iterator[str]]
     platform: str = "gpu"
     profiled: str = ""
+    turn_seconds: float = 120
 
 
 SECTIONS = {
@@ -48,12 +50,24 @@ SECTIONS = {
     ),
     "sweep": Section("sweep --laps 7", tables.models),
     "scan_memory": Section("scan_memory scan_lengths", tables.contenders),
-    "mask": Section("mask --laps 11 --seconds 0.2 --device-time", tables.masks, profiled="small"),
+    "mask": Section(
+        "mask --case mask/mask mask/loop --laps 11 --seconds 0.2 --device-time",
+        tables.masks,
+        profiled="small",
+    ),
+    "sequence_ops": Section(
+        "mask --case last reverse sum mean /max cross_entropy --laps 11 --seconds 0.2",
+        tables.sequence_ops,
+    ),
+    "sequence_softmax": Section("mask --case softmax --laps 11 --seconds 0.2", tables.sequence_ops),
+    "sequence_attention": Section(
+        "mask --case attention --laps 11 --seconds 0.2", tables.sequence_attention
+    ),
     "loss_scaling": Section("loss_scaling --laps 11 --seconds 0.4", tables.contenders),
     "metric_log": Section("metric_log", tables.contenders),
     "cpu": Section(
         "step rnn --case cpu-mlp cpu/optimized --laps 31 --seconds 3", tables.models, "cpu"
     ),
     "cpu_sweep": Section("sweep --laps 31 --seconds 2", tables.models, "cpu"),
-    "overhead": Section("overhead", tables.contenders, "cpu"),
+    "overhead": Section("overhead", tables.overhead, "cpu", turn_seconds=1800),
 }

@@ -1,5 +1,6 @@
 """The tables of each section, as paragraphs of Markdown. Rows follow the cases in the results."""
 
+import collections
 import re
 from collections.abc import Iterator
 
@@ -167,7 +168,7 @@ def models(results: Results) -> Iterator[str]:
 
 
 def masks(results: Results) -> Iterator[str]:
-    """`sequence_mask` and masking loops, the other ops, and attention."""
+    """`sequence_mask`, and the same masking as a loop."""
     by_name = {record["case"]: record for record in results["cases"]}
 
     def of_loop(column: c.Column) -> c.Column:
@@ -185,16 +186,19 @@ def masks(results: Results) -> Iterator[str]:
             "Loop, `jf.jit`": of_loop(c.with_device_time(c.time_and_speedup, "jf.jit")),
         },
     )
-    ops = dict.fromkeys(name.split()[0] for name in by_name if name.endswith("forward"))
+
+
+def sequence_ops(results: Results) -> Iterator[str]:
+    """Each beside its fastest plain spelling."""
+    by_name = {record["case"]: record for record in results["cases"]}
+    ops = dict.fromkeys(name.split()[0] for name in by_name)
     rows = [
         [f"`sequence_{op}`"]
         + [_ours_and_plain(by_name[f"{op} {way}"], op) for way in ("forward", "with backward")]
         for op in ops
-        if op not in ("mask", "loop")
     ]
     headings = "Op", "Forward: ours / plain", "With backward: ours / plain"
     yield c.markdown(headings, [row for row in rows if any(row[1:])])
-    yield from contenders({"cases": _having(results, "jf.sequence_attention")})
 
 
 def _ours_and_plain(record: Record, op: str) -> str:
@@ -202,6 +206,31 @@ def _ours_and_plain(record: Record, op: str) -> str:
     others = [figures(record, row["name"]) for row in record["contenders"] if row["name"] != ours]
     times = [row["wall_us"] for row in others if row]
     return f"{c.time(ours)(record)} / {c.number(min(times))}" if times else ""
+
+
+def sequence_attention(results: Results) -> Iterator[str]:
+    """Its contenders, and its time over that of the call that it wraps."""
+    yield from contenders(results)
+    (record,) = results["cases"]
+    if share := c.share("jf.sequence_attention", "bare cuDNN with lengths")(record):
+        yield f"`jf.sequence_attention` takes {share} times as long as bare cuDNN."
+
+
+def overhead(results: Results) -> Iterator[str]:
+    """A warm call; then a table of seconds for each kind of case that grows with the leaves."""
+    yield from contenders({"cases": [x for x in results["cases"] if "/" not in x["case"]]})
+    kinds = collections.defaultdict(list)
+    for record in results["cases"]:
+        if "/" in record["case"]:
+            kinds[record["case"].partition("/")[0]].append(record)
+    for kind, records in kinds.items():
+        names = dict.fromkeys(row["name"] for x in records for row in x["contenders"])
+        size = {kind.replace("-", " ").capitalize(): _size}
+        yield c.table(records, size | {f"{name}, s": c.seconds(name) for name in names})
+
+
+def _size(record: Record) -> str:
+    return record["case"].partition("/")[2].replace("-", " ")
 
 
 def contenders(results: Results) -> Iterator[str]:

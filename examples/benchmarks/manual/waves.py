@@ -16,7 +16,6 @@ Job = Callable[[], Iterator[Any]]
 Key = TypeVar("Key", bound=Hashable)
 
 USUAL_TURN_SECONDS = 12.0
-LONGEST_TURN_SECONDS = 180.0
 
 
 class Failure(NamedTuple):
@@ -25,10 +24,13 @@ class Failure(NamedTuple):
     reason: str
 
 
-def run(jobs: Mapping[Key, Job], width: int, deadline: float) -> Iterator[tuple[Key, Any]]:
+def run(
+    jobs: Mapping[Key, Job], width: int, deadline: float, turn_seconds: float
+) -> Iterator[tuple[Key, Any]]:
     """Each result or `Failure` as it comes, until `time.monotonic()` reaches `deadline`.
 
-    Jobs start in waves of `width`. No turn begins while another job is preparing or has its turn.
+    Jobs start in waves of `width`. No turn begins while another job is preparing or has its turn,
+    and none lasts longer than `turn_seconds`.
     """
     keys = list(jobs)
     for start in range(0, len(keys), width):
@@ -41,7 +43,7 @@ def run(jobs: Mapping[Key, Job], width: int, deadline: float) -> Iterator[tuple[
             }
             yield from _wait_until_ready(wave, deadline)
             for key, worker in wave.items():
-                limit = min(deadline, time.monotonic() + LONGEST_TURN_SECONDS)
+                limit = min(deadline, time.monotonic() + turn_seconds)
                 yield from ((key, result) for result in worker.take_turn(limit))
 
 
