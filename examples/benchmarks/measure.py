@@ -9,6 +9,7 @@ import functools
 import gc
 import os
 import pathlib
+import re
 import shlex
 import sys
 import time
@@ -50,6 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             name,
             files.name_of(record),
             options.tiny,
+            profiled=_profiled(name, options.profile),
             threads=_THREADS if width > 1 else 1,
             bytes_per_second=results.get("bytes_per_second"),
         )
@@ -79,7 +81,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run_case(
-    section: str, case: str, tiny: bool, threads: int, bytes_per_second: float | None
+    section: str,
+    case: str,
+    tiny: bool,
+    profiled: str,
+    threads: int,
+    bytes_per_second: float | None,
 ) -> Iterator[Record | None]:
     """A job for `waves`. The times are sent before profiling, which may fail by itself."""
     warnings.filterwarnings("error", _FALLBACKS)
@@ -93,9 +100,14 @@ def run_case(
     race.measure(options.seconds)
     say(report.format_case(race.record))
     yield race.record
-    if options.device_time and race.profile(SECTIONS[section].profiled):
-        say(report.format_profile(race.record, list_kernels=False))
+    if profiled and race.profile(profiled):
+        say(report.format_profile(race.record, list_kernels=True))
         yield race.record
+
+
+def _profiled(section: str, texts: Sequence[str]) -> str:
+    """A pattern for the `case: contender` pairs that the tables or the user want profiled."""
+    return "|".join(filter(None, [SECTIONS[section].profiled, *map(re.escape, texts)]))
 
 
 def _options(section: str, tiny: bool) -> argparse.Namespace:
@@ -166,6 +178,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--output", **folder, default=files.DOCS / "results", help="default: docs/results")
     add("--resume", **folder, help="keep the complete cases of the files there")
     add("--case", nargs="+", metavar="TEXT", help="only cases whose workload/name contains one")
+    also = "also list the costliest kernels where 'case: contender' contains one"
+    add("--profile", nargs="+", default=[], metavar="TEXT", help=also)
     add("--minutes", type=float, default=9, help="stop by then, saving what is done (default 9)")
     add("--jobs", type=int, metavar="N", help="cases to compile at once (GPU: up to 16; CPU: 1)")
     add("--tiny", action="store_true", help="toy sizes, to check that everything runs")

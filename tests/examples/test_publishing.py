@@ -43,10 +43,12 @@ def test_the_sections_cover_every_workload_and_bar():
     assert set(cli.select(parse(["mask", "scans", "simulations", "cells"]))) <= cases
 
 
-def test_a_measured_section_replaces_its_own_text_and_no_other(tmp_path):
+def test_a_measured_section_replaces_its_own_text_and_no_other(tmp_path, capfd):
     shutil.copy(files.DOCS / "benchmarks.md", tmp_path)
     flags = ["--tiny", "--case", "last forward", "--output", str(tmp_path / "results")]
-    assert measure.main(["sequence_ops", *flags]) == 1  # since the other cases are missing
+    status = measure.main(["sequence_ops", *flags, "--profile", "forward: jf."])
+    assert status == 1  # since the other cases are missing
+    assert re.findall(r"(\S+): [\d.]+ us in", capfd.readouterr().out) == ["jf.sequence_last"]
     publish.main(["--docs", str(tmp_path)])
 
     page = (tmp_path / "benchmarks.md").read_text(encoding="utf-8")

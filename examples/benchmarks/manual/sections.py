@@ -48,7 +48,7 @@ SECTIONS = {
         tables.scans,
         profiled="/vmap: jf.jit",
     ),
-    "sweep": Section("sweep --laps 7", tables.models),
+    "sweep": Section("sweep --laps 7 --control", tables.models),
     "scan_memory": Section("scan_memory scan_lengths", tables.contenders),
     "mask": Section(
         "mask --case mask/mask mask/loop --laps 11 --seconds 0.2 --device-time",
