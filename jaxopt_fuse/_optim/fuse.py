@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from jaxopt_fuse._ir import emit, is_tracing, read
+from jaxopt_fuse._optim.diagnosis import diagnosed
 from jaxopt_fuse._optim.fused_state import (
     open_state,
     pack_state,
@@ -93,7 +94,7 @@ def fuse(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
                 return compiled(arrays, settings, treedef)
         return step(*arguments)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return diagnosed(init, update)
 
 
 _NUMBERS = jax.Array | np.ndarray | np.generic | int | float | complex
@@ -109,7 +110,8 @@ def _run_fused(step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         return step(*jax.tree.unflatten(treedef, _merge(arrays, others)))
 
     jaxpr, shapes = jax.make_jaxpr(flat_step, return_shape=True)(arrays)
-    graph = optimize(read(jaxpr), ("buckets",), Context(locate(map(placement_of, arrays))))
+    context = Context(locate(map(placement_of, arrays)), may_be_differentiated=True)
+    graph = optimize(read(jaxpr), ("buckets",), context)
     return jax.tree.unflatten(jax.tree.structure(shapes), emit(graph, *arrays))
 
 
