@@ -14,6 +14,7 @@ from jaxopt_fuse._passes.buckets.columns import split_column_sums
 from jaxopt_fuse._passes.buckets.fuse import Fuser
 from jaxopt_fuse._passes.buckets.layers import batch_gradients
 from jaxopt_fuse._passes.buckets.shards import thread_shard_maps
+from jaxopt_fuse._passes.buckets.tables import delay_tables
 from jaxopt_fuse._passes.record import Context
 
 
@@ -25,7 +26,7 @@ def run(graph: Graph, context: Context) -> Graph:
         threaded = thread_buckets(analysis, context)
         fuser = Fuser(analysis if threaded is graph else Analysis(threaded), context)
         graph, repeats_work = fuser.run(), fuser.repeats_work()
-    graph = split_column_sums(graph, context)
+    graph = delay_tables(split_column_sums(graph, context), context)
     # With a buffer for each leaf, the host takes longer over a call than these kernels do.
     if any(views.is_flat(node, "split") for node in original.nodes):
         graph = batch_gradients(graph, context)

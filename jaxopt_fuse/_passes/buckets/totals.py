@@ -43,15 +43,24 @@ class Total:
     rest: list[Value]
 
 
-def find_totals(analysis: Analysis, pack_tiny: bool) -> Iterator[Total]:
-    graph = analysis.graph
+def find_sums(graph: Graph) -> Iterator[list[Value]]:
+    """The terms of each sum of scalars."""
+    return (values for _, combiner, values, _ in _trees(graph) if combiner == "add")
+
+
+def _trees(graph: Graph) -> Iterator[tuple[Node, str, list[Value], list[Node]]]:
+    """Each largest tree that combines scalars: its top, how it combines, operands and nodes."""
     inner: set[Node] = set()
     for node in reversed(graph.nodes):
-        combiner = _combiner(node)
-        if combiner is None or node in inner:
-            continue
-        values, tree = _collect(graph, node, combiner)
-        inner.update(tree)
+        if (combiner := _combiner(node)) is not None and node not in inner:
+            values, tree = _collect(graph, node, combiner)
+            inner.update(tree)
+            yield node, combiner, values, tree
+
+
+def find_totals(analysis: Analysis, pack_tiny: bool) -> Iterator[Total]:
+    graph = analysis.graph
+    for node, combiner, values, tree in _trees(graph):
         terms = [term for value in values if (term := _as_term(graph, value, combiner))]
         groups = _group(terms, analysis, pack_tiny)
         if groups:
