@@ -37,22 +37,35 @@ def cart_pole(
 
 
 def van_der_pol(damping: Array, duration: float) -> Array:
-    """An oscillator's last state, by Heun's method with steps that adapt to its error."""
+    """An oscillator's last state, by Heun's method with steps that adapt to its error.
+
+    `damping` may be a batch, which is masked by hand until all of it has arrived.
+    """
     State = tuple[Array, Array, Array]
 
     def slope(y: Array) -> Array:
-        return jnp.stack([y[1], damping * (1 - y[0] ** 2) * y[1] - y[0]])
+        position, speed = y[..., 0], y[..., 1]
+        return jnp.stack([speed, damping * (1 - position**2) * speed - position], -1)
 
     def attempt(state: State) -> State:
         time, dt, y = state
         dt = jnp.minimum(dt, duration - time)
+        span = dt[..., None]
         first = slope(y)
-        second = slope(y + dt * first)
-        error = jnp.linalg.norm(dt * (second - first) / 2) / 1e-3
+        second = slope(y + span * first)
+        error = jnp.linalg.norm(span * (second - first) / 2, axis=-1) / 1e-3
         is_good = error <= 1
-        y = jnp.where(is_good, y + dt * (first + second) / 2, y)
+        y = jnp.where(is_good[..., None], y + span * (first + second) / 2, y)
         factor = jnp.clip(0.9 * lax.rsqrt(error), 0.2, 2.0)
         return jnp.where(is_good, time + dt, time), dt * factor, y
 
-    start = jnp.float32(0), jnp.float32(0.01), jnp.array([2.0, 0.0], jnp.float32)
-    return lax.while_loop(lambda state: state[0] < duration, attempt, start)[2]
+    def masked(state: State) -> State:
+        is_active = state[0] < duration
+        masks = is_active, is_active, is_active[..., None]
+        return jax.tree.map(jnp.where, masks, attempt(state), state)
+
+    rows = jnp.shape(damping)
+    y = jnp.broadcast_to(jnp.array([2.0, 0.0], jnp.float32), (*rows, 2))
+    start = jnp.zeros(rows, jnp.float32), jnp.full(rows, 0.01, jnp.float32), y
+    step = masked if rows else attempt
+    return lax.while_loop(lambda state: (state[0] < duration).any(), step, start)[2]

@@ -9,7 +9,7 @@ from jax import lax
 import jaxopt_fuse as jf
 from examples.models.simulations import cart_pole, van_der_pol
 from tests.helpers import assert_trees_match
-from tests.kernels.checks import check, forced, leaky
+from tests.kernels.checks import as_kernels, check, forced, leaky
 from tests.passes.loops.checks import normal, rewrite, with_gradients
 
 
@@ -90,8 +90,87 @@ def test_a_carry_that_the_test_does_not_read_stops_with_its_row():
     check(jax.vmap(grown), normal(5, 2), np.arange(5, dtype=np.int32))
 
 
+def halving(
+    test, step=lambda x, is_on: jnp.where(is_on[:, None], x / 2, x), scalar=lambda n: n + 3
+):
+    """Rows batched by hand, which each count their steps. `test` is given those that go on."""
+
+    def is_on(state):
+        return (state[0] > 1).any(1)
+
+    def body(state):
+        return step(state[0], is_on(state)), state[1] + is_on(state), scalar(state[2])
+
+    def run(x):
+        start = x, jnp.zeros(len(x), int), jnp.int8(120)
+        return lax.while_loop(lambda state: test(is_on(state), state[2]), body, start)
+
+    return run
+
+
+def stops_by_rows(fun, *args):
+    (verdict,) = check(fun, *args).decisions
+    return "for each of" in verdict.message
+
+
+HALVED = np.float32([[1, 0], [9, 2], [3, 100], [np.nan, 3], [-0.0, -np.inf]])
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        halving(lambda on, n: on.any()),
+        halving(lambda on, n: (n != -127) & ~jnp.all(~on)),
+        halving(lambda on, n: on.any(), lambda x, on: x - jnp.where(on[:, None], 7, 0)),
+    ],
+    ids=["any", "not all, and a limit", "less zero"],
+)
+def test_rows_that_are_batched_by_hand_stop_on_their_own(fun):
+    assert stops_by_rows(fun, HALVED)
+
+
+def test_a_loop_that_stops_by_rows_can_be_transformed():
+    fun = halving(lambda on, n: on.any())
+    ours = as_kernels(fun, HALVED).fun
+    for transform in jax.vmap, jax.jacfwd:
+        x = np.stack([HALVED, HALVED / 8]) if transform is jax.vmap else HALVED
+        results = (jax.jit(transform(lambda x, f=f: f(x)[0] + f(x)[2]))(x) for f in (ours, fun))
+        assert_trees_match(*results)
+
+
+def test_a_flag_in_the_carry_stops_its_row():
+    def root(a):
+        def step(state):
+            x, done = state
+            better = (x + a / x) / 2
+            return jnp.where(done, x, better), done | (abs(better - x) < 1e-3)
+
+        return lax.while_loop(lambda state: ~state[1].all(), step, (a, a < 0))
+
+    assert stops_by_rows(root, np.float32([2, -1, 900]))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"step": lambda x, on: x / 2},
+        {"step": lambda x, on: x - on[:, None] * x / 2},
+        {"step": lambda x, on: jnp.where(on[:, None], x / 2, 0 - x)},
+        {"step": lambda x, on: jnp.where(on[:, None], x / 2 - jnp.roll(x > 1, 1, 0), x)},
+        {"step": lambda x, on: jnp.where(on[::-1, None], x, x / 2) - 1},
+        {"scalar": lambda n: n * 3},
+        {"test": lambda on, n: (on & (n > 0)).any()},
+    ],
+    ids=["unmasked", "product", "negated", "mixed", "other row", "no counter", "flags of a scalar"],
+)
+def test_rows_that_may_change_until_all_are_done_run_together(options):
+    assert not stops_by_rows(halving(**{"test": lambda on, n: on.any()} | options), HALVED[:4])
+
+
 def test_an_adaptive_solver():
-    check(jax.vmap(lambda x: van_der_pol(x, 1.0)), np.float32([0.5, 1, 4]), atol=1e-4)
+    solve, dampings = lambda x: van_der_pol(x, 1.0), np.float32([0.5, 1, 4])
+    for batched in jax.vmap(solve), solve:
+        assert "for each of 3 rows" in check(batched, dampings, atol=1e-4).decisions[0].message
 
 
 @pytest.mark.parametrize("threads", [1, 32])

@@ -1,4 +1,4 @@
-"""A rollout of a policy, batched by `vmap` and by hand, and an adaptive solver under `vmap`."""
+"""A rollout of a policy and an adaptive solver, each batched by `vmap` and by hand."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -20,7 +20,9 @@ def cases(tiny: bool) -> Iterator[Case]:
     players, steps = (3, 20) if tiny else (2048, 1000)
     for form in FORMS:
         yield Case(f"cart-pole/{form}", partial(rollouts, players, steps, form), 0.02, steps=steps)
-    yield Case("van-der-pol", partial(oscillators, *((3, 0.5) if tiny else (4096, 10.0))))
+    size = (3, 0.5) if tiny else (4096, 10.0)
+    for form in FORMS:
+        yield Case(f"van-der-pol/{form}", partial(oscillators, *size, form))
 
 
 def rollouts(players: int, steps: int, form: str = "vmap") -> list[Contender]:
@@ -33,7 +35,8 @@ def rollouts(players: int, steps: int, form: str = "vmap") -> list[Contender]:
     return lineups.stateless(play, (policy, keys), lambda result: jax.tree.map(np.mean, result))
 
 
-def oscillators(count: int, duration: float) -> list[Contender]:
+def oscillators(count: int, duration: float, form: str = "vmap") -> list[Contender]:
     """The stiffer an oscillator, the more steps it takes."""
     dampings = np.linspace(0.5, 4, count, dtype=np.float32)
-    return lineups.stateless(jax.vmap(partial(van_der_pol, duration=duration)), (dampings,))
+    solve = partial(van_der_pol, duration=duration)
+    return lineups.stateless(jax.vmap(solve) if form == "vmap" else solve, (dampings,))
