@@ -87,8 +87,11 @@ class Fused:
         total = value.astype(jnp.float32).sum(1, keepdims=True)
         mean = weights * self._for_each_query_head(total)
         if any(change.is_added for change in self._terms.changes):
-            centred = lax.stop_gradient(value - total / value.shape[1]).astype(value.dtype)
-            summary = jnp.einsum("bsnh,bsng->bhng", key, centred)
+            # Sums over all the steps would overflow float16.
+            dtype = jnp.float32 if value.dtype == jnp.float16 else value.dtype
+            centred = lax.stop_gradient(value - total / value.shape[1]).astype(dtype)
+            summary = jnp.einsum("bsnh,bsng->bhng", key.astype(dtype), centred)
+            query = query.astype(dtype)
             linear = jnp.einsum("btnh,bhng->btng", query, self._for_each_query_head(summary))
             mean += _only_derivative(scale * weights * linear)
         return mean.astype(value.dtype)

@@ -257,3 +257,13 @@ def test_an_export_holds_the_attention_as_written():
     assert "fused_attention" in str(fun.trace(*operands()).jaxpr)
     text = jax.export.export(fun, platforms=["cuda"])(*operands()).mlir_module()
     assert "cudnn" not in text and "stablehlo.exponential" in text
+
+
+def test_empty_rows_overflow_nothing_in_float16(monkeypatch):
+    call = fused._call
+    widened = lambda *args: call(*(x.astype(jnp.float32) for x in args[:3]), *args[3:])
+    monkeypatch.setattr(fused, "_call", lambda *args: widened(*args).astype(jnp.float16))
+    hide = lambda mask, x: x.astype(jnp.float32) + jnp.where(mask, 0, -1e30)
+    fun = lambda q, k, v, mask: attend(q, k, v, functools.partial(hide, mask))
+    q, k, v = operands(dtype=jnp.float16)
+    check(with_gradients(fun), q / 30, k * 30, v * 300, PAIRS)
