@@ -18,9 +18,10 @@ from jax.interpreters import mlir
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._host.warn import warn_caller
+from jaxopt_fuse._ir.primitives import VIEWS
 from jaxopt_fuse._ir.stand_in import Opaque, StandIn
 from jaxopt_fuse._ir.versions import is_for_devices, with_device_named
-from jaxopt_fuse._passes.attention.axes import CAST, FEATURES, Named
+from jaxopt_fuse._passes.attention.axes import CAST, FEATURES, Named, moved_axes
 from jaxopt_fuse._passes.attention.constants import Constants
 from jaxopt_fuse._passes.attention.fused import Fused
 from jaxopt_fuse._passes.attention.layers import LAYERS, rewrite_layers
@@ -99,12 +100,16 @@ def _require_size(layout: Layout, cost: int) -> None:
 def _require_kernel(found: Match, graph: ir.Graph) -> None:
     query, key, value = (found.operands[role] for role in ("query", "key", "value"))
     dtype = query.value.dtype
-    outputs = (x.value for role, x in found.results if role == "output")
-    is_rounded = all(
-        user.op == CAST and user.outputs[0].dtype == dtype
-        for x in outputs
-        for user in graph.users(x)
-    )
+
+    def is_only_rounded(output: ir.Value) -> bool:
+        return output not in graph.returned and all(
+            is_only_rounded(user.outputs[0])
+            if user.op in VIEWS or moved_axes(user) is not None
+            else user.op == CAST and user.outputs[0].dtype == dtype
+            for user in graph.users(output)
+        )
+
+    is_rounded = all(is_only_rounded(x.value) for role, x in found.results if role == "output")
     is_half = dtype in (jnp.bfloat16, jnp.float16) and key.value.dtype == value.value.dtype == dtype
     if not is_half or not (found.weights_dtype in (dtype, None) or is_rounded):
         advice = (

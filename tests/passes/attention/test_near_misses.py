@@ -176,3 +176,8 @@ def test_a_classifier_gets_no_verdict():
 @pytest.mark.parametrize("target", ["cpu", "gpu", "sm_75"])
 def test_only_a_card_with_cudnns_attention_gets_it(target):
     assert not rewrite(attend, *operands(), target=target, passes=("attention",)).decisions
+
+
+def test_an_output_that_is_returned_in_float32():
+    fun = lambda q, k, v: jax.nn.softmax((q @ k.mT).astype(jnp.float32)) @ v
+    assert codes(fun) == ["full-precision"]

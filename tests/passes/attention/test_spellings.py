@@ -267,3 +267,8 @@ def test_empty_rows_overflow_nothing_in_float16(monkeypatch):
     fun = lambda q, k, v, mask: attend(q, k, v, functools.partial(hide, mask))
     q, k, v = operands(dtype=jnp.float16)
     check(with_gradients(fun), q / 30, k * 30, v * 300, PAIRS)
+
+
+def test_float32_weights_whose_output_is_rounded_after_a_transpose():
+    fun = functools.partial(nn.dot_product_attention, force_fp32_for_softmax=True)
+    check(with_gradients(lambda *args: fun(*args).astype(HALF)), *operands())
