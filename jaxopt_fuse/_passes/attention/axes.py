@@ -1,12 +1,14 @@
 """Arrays whose axes are named, so that two arrangements of one array can be told to be the same."""
 
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import lax
 
-from jaxopt_fuse._ir import Node, Value, is_float, literal
+from jaxopt_fuse._ir import Constant, Node, Value, is_float, literal
 from jaxopt_fuse._ir.primitives import RELABELLING
 
 # For each axis its name, or None if the array is constant along it.
@@ -14,6 +16,15 @@ Names = tuple[Hashable, ...]
 
 FEATURES = "features"
 CAST = "convert_element_type"
+
+ON_NUMBERS: dict[str, Any] = {
+    CAST: lambda x: x,
+    "add": operator.add,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "select_n": lambda which, *cases: cases[int(which)],
+    "sub": operator.sub,
+}
 
 
 class Named(NamedTuple):
@@ -71,14 +82,21 @@ def source_of(array: Named, casts: str = "none") -> Named:
     return array
 
 
-def number_in(value: Value) -> float | None:
+def number_in(value: Value, depth: int = 6) -> float | None:
     """The number that all of `value` is, if that is known."""
     source = source_of(named(value, [None] * value.ndim)).value
-    if source.node is None or source.op != CAST or not is_float(source):
+    if isinstance(source, Constant) and is_float(source) and not source.shape:
+        return None if isinstance(source.data, jax.core.Tracer) else float(source.data)
+    if source.node is None or source.op not in ON_NUMBERS or not is_float(source) or not depth:
         return literal(source)
-    number = number_in(source.node.inputs[0])
-    with np.errstate(over="ignore"):
-        return None if number is None else float(np.asarray(number).astype(source.dtype))
+    numbers = [number_in(x, depth - 1) for x in source.node.inputs]
+    return None if None in numbers else computed(source.node, numbers)
+
+
+def computed(node: Node, numbers: Sequence[Any]) -> float:
+    """What one of `ON_NUMBERS` makes of `numbers`."""
+    with np.errstate(all="ignore"):
+        return float(np.asarray(ON_NUMBERS[node.op](*numbers)).astype(node.outputs[0].dtype))
 
 
 def names_of_operands(dot: Node, result: Names, summed: Sequence[Hashable]) -> list[Named]:

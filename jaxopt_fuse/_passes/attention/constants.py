@@ -1,8 +1,7 @@
 """Evaluates the parts of attention that no argument affects: its scale, and many masks."""
 
 import functools
-import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,16 +9,14 @@ import numpy as np
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir.mobility import first_outside
 from jaxopt_fuse._ir.primitives import PURE
-from jaxopt_fuse._passes.attention.axes import CAST, Named, named, number_in, source_of
-
-_ON_NUMBERS: dict[str, Any] = {
-    CAST: lambda x: x,
-    "add": operator.add,
-    "mul": operator.mul,
-    "neg": operator.neg,
-    "select_n": lambda which, *cases: cases[int(which)],
-    "sub": operator.sub,
-}
+from jaxopt_fuse._passes.attention.axes import (
+    ON_NUMBERS,
+    Named,
+    computed,
+    named,
+    number_in,
+    source_of,
+)
 
 
 class Constants:
@@ -46,7 +43,7 @@ def as_choice(array: Named, depth: int = 8) -> tuple[Named, float, float] | None
     array = source_of(array)
     if array.value.dtype == bool:
         return array, 0.0, 1.0
-    if (node := array.value.node) is None or node.op not in _ON_NUMBERS or not depth:
+    if (node := array.value.node) is None or node.op not in ON_NUMBERS or not depth:
         return None
     numbers = [number_in(value) for value in node.inputs]
     if numbers.count(None) != 1:
@@ -56,9 +53,7 @@ def as_choice(array: Named, depth: int = 8) -> tuple[Named, float, float] | None
         return None
 
     def result(given: float) -> float:
-        exact = _ON_NUMBERS[node.op](*(given if x is None else x for x in numbers))
-        with np.errstate(all="ignore"):
-            return float(np.asarray(exact).astype(array.value.dtype))
+        return computed(node, [given if x is None else x for x in numbers])
 
     return choice[0], result(choice[1]), result(choice[2])
 

@@ -22,8 +22,10 @@ from jaxopt_fuse._passes.attention.axes import (
     number_in,
     source_of,
 )
+from jaxopt_fuse._passes.attention.constants import as_choice
 
 MASKS = ("keep", "drop")
+NOTHING = "nothing"  # holds the position of a change that another one has taken over
 
 _MOST_CHANGES = 12
 _MOST_TERMS = 16
@@ -60,7 +62,13 @@ def factor(array: Named) -> Polynomial:
     """An array that does not follow from the scores."""
     if (number := number_in(array.value)) is not None:
         return Polynomial.of(number)
+    if (mask := _as_zeroing(array)) is not None:
+        return indicator(*mask)
     source = source_of(array, "all")
+    if (node := source.value.node) is not None and node.op == "mul":
+        pair = [named(value, source.names) for value in node.inputs]
+        if any(map(_as_zeroing, pair)):
+            return factor(pair[0]) * factor(pair[1])
     if (node := source.value.node) is not None and node.op == "select_n" and len(node.inputs) == 3:
         condition, *cases = (named(value, source.names) for value in node.inputs)
         numbers = [number_in(case.value) for case in cases]
@@ -69,6 +77,12 @@ def factor(array: Named) -> Polynomial:
             return indicator(condition, kept) * factor(cases[kept])
     source = source if source.value.op == "dot_general" else source_of(array)
     return Polynomial.of(Symbol(source, source.present))
+
+
+def _as_zeroing(array: Named) -> tuple[Named, bool] | None:
+    """If `array` is zeros and ones: a boolean, and what that is at the ones."""
+    choice = as_choice(array)
+    return (choice[0], choice[2] == 1) if choice and {*choice[1:]} == {0, 1} else None
 
 
 def indicator(condition: Named, is_true: bool) -> Polynomial:
@@ -186,7 +200,7 @@ class Trail:
             is_maximum = isinstance(others[0], Scores) and others[0].stage == "largest"
             if node.op == "eq":  # the derivative of a maximum, which has to cancel
                 return self._unknown(node, operands[0].present | operands[1].present)
-            is_own = is_maximum and first.stage == "changed" and others[0].exact == first.exact  # type: ignore[union-attr]
+            is_own = is_maximum and first.stage != "largest" and others[0].exact == first.exact  # type: ignore[union-attr]
             return first._replace(stage="shifted") if node.op == "sub" and is_own else None
         if node.op == CAST and is_float(node.outputs[0]):
             return first._replace(
@@ -195,7 +209,11 @@ class Trail:
         if first.stage == "largest":
             is_idle = node.op == "max" and -float("inf") in map(number_in, node.inputs)
             return first if is_idle else None
-        if first.stage == "shifted":
+        # A softmax ignores an earlier shift, unless that moves what a mask or bias has hidden.
+        is_plain = all(change.op in ("mul", "div") for change in first.exact)
+        if first.stage == "shifted" and not (
+            node.op == "reduce_max" or (is_plain and node.op != "exp")
+        ):
             if node.op != "exp" or self.softmax is not None:
                 return None
             self.softmax = first, Symbol("exp", self.product.present)
@@ -278,6 +296,8 @@ def _change(node: Node, position: int, operands: Sequence[Named]) -> Change | No
     if len(operands) != 2 or (position and node.op in ("sub", "div")):
         return None
     other = source_of(operands[1 - position])
+    if node.op == "mul" and (mask := _as_zeroing(other)) is not None:
+        return Change("keep" if mask[1] else "drop", mask[0], 0.0)
     if node.op in ("mul", "div"):
         return None if other.present else Change(node.op, other)
     if node.op in ("sub", *ADDITIONS):

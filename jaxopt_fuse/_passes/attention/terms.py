@@ -1,8 +1,9 @@
 """What is done to the scores before the softmax, as one scale, one bias and one mask."""
 
 import enum
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,12 +12,12 @@ import numpy as np
 
 from jaxopt_fuse._passes.attention.axes import CAST, arrange
 from jaxopt_fuse._passes.attention.constants import Band, Constants, as_band, as_choice
-from jaxopt_fuse._passes.attention.follow import MASKS, Change
+from jaxopt_fuse._passes.attention.follow import MASKS, NOTHING, Change
 from jaxopt_fuse._passes.attention.layout import Layout
 from jaxopt_fuse._passes.attention.match import Match
 from jaxopt_fuse._scan.refusal import Refusal
 
-HIDING = -1e4  # a score this low has no weight beside any other
+HIDING = -9984.0  # -1e4 in bfloat16. A score this low has no weight beside any other
 _ROUNDING = 1e3  # beside a bias of this size, rounding leaves little of a score
 
 Arrays = Mapping[Any, Any]  # by role, or by the position of a change
@@ -43,10 +44,9 @@ class Terms:
     def __init__(self, found: Match, layout: Layout, constants: Constants) -> None:
         self._found, self._layout, self._constants = found, layout, constants
         self.learned = {role for role, _ in found.results if isinstance(role, int)}
-        self.changes = [
-            change if n in self.learned else _as_mask(change)
-            for n, change in enumerate(found.changes)
-        ]
+        self.changes = _with_zeros_filled(
+            [x if n in self.learned else _as_mask(x) for n, x in enumerate(found.changes)]
+        )
         self.fills = self._final_fills()
         if not all(fill <= HIDING for fill in self.fills):
             raise Refusal("mask-too-weak", f"its mask leaves scores above {HIDING:,.0f}")
@@ -91,7 +91,7 @@ class Terms:
                 is_zero = is_zero if change.is_added else ~kept
             elif change.op == "add":
                 scores += change.detail * arrays[n]
-            else:
+            elif change.op != NOTHING:
                 scores = scores * arrays[n] if change.op == "mul" else scores / arrays[n]
         weights = jax.nn.softmax(scores)
         return jnp.where(is_zero, 0, weights) if self._found.masks_weights else weights
@@ -189,6 +189,17 @@ def find_blind(bias: Any, seen: Any) -> tuple[Any, Any]:
 
 def _kept(mask: Change, array: Any) -> Any:
     return array if mask.op == "keep" else ~array
+
+
+def _with_zeros_filled(changes: Sequence[Change]) -> list[Change]:
+    """In `scores * mask - 1e9 * (1 - mask)`, both terms do what one `where` does."""
+    changes = list(changes)
+    masks = [n for n, change in enumerate(changes) if change.op != CAST]
+    for first, second in itertools.pairwise(masks):
+        zero, added = changes[first], changes[second]
+        if zero.detail == 0 and added.is_added and zero[:2] == added[:2]:
+            changes[first], changes[second] = Change(NOTHING), added._replace(is_added=False)
+    return changes
 
 
 def _as_mask(change: Change) -> Change:

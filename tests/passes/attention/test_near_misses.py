@@ -110,6 +110,7 @@ def shifted_by(shift, scores):
         {"softmax": lambda x: shifted_by((9 * x).max(-1, keepdims=True), x)},
         {"softmax": lambda x: 2 * jax.nn.softmax(x)},
         {"change": jnp.tanh},
+        {"change": lambda x: x * jnp.tri(STEPS, dtype=HALF)},
         {"change": lambda x: x * np.arange(STEPS).astype(HALF)},
         {"change": lambda x: jnp.where(np.eye(STEPS, dtype=bool), -5, x)},
         {"change": lambda x: -jnp.where(np.eye(STEPS, dtype=bool), -1e9, x) * 1},

@@ -140,8 +140,9 @@ def test_a_mask_of_keys_that_is_added_to_grouped_queries():
         lambda mask, x: jax.nn.softmax(x, where=mask),
         lambda mask, x: jax.nn.softmax(x + normal(STEPS, STEPS, dtype=HALF), where=mask),
         lambda mask, x: jnp.where(mask, jax.nn.softmax(jnp.where(mask, x, -1e9)), 0),
+        lambda mask, x: jax.nn.softmax(jnp.where(mask, x, -1e9)) * mask,
     ],
-    ids=["where", "biased", "twice"],
+    ids=["where", "biased", "twice", "multiplied"],
 )
 def test_weights_that_are_masked_too(softmax):
     fun = lambda q, k, v, mask: attend(q, k, v, softmax=functools.partial(softmax, mask))
@@ -272,3 +273,22 @@ def test_empty_rows_overflow_nothing_in_float16(monkeypatch):
 def test_float32_weights_whose_output_is_rounded_after_a_transpose():
     fun = functools.partial(nn.dot_product_attention, force_fp32_for_softmax=True)
     check(with_gradients(lambda *args: fun(*args).astype(HALF)), *operands())
+
+
+CLOSED_OVER = jnp.array(-1e9, HALF)
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda mask, x: jnp.where(mask, x, -1e4),
+        lambda mask, x: jnp.where(mask, x, -jnp.ones_like(x) * 1e9),
+        lambda mask, x: jnp.where(mask, x, CLOSED_OVER),
+        lambda mask, x: x * mask - 1e10 * (1 - mask.astype(x.dtype)),
+        lambda mask, x: jnp.where(mask, x - lax.stop_gradient(x.max(-1, keepdims=True)), -1e9),
+    ],
+    ids=["rounded up", "computed", "closed over", "multiplied", "shifted first"],
+)
+def test_fills_that_are_no_literal_or_no_where(hide):
+    fun = lambda q, k, v, mask: attend(q, k, v, functools.partial(hide, mask))
+    check(with_gradients(fun), *operands(), PAIRS)
