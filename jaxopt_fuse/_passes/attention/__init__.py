@@ -28,6 +28,7 @@ from jaxopt_fuse._passes.attention.layers import LAYERS, rewrite_layers
 from jaxopt_fuse._passes.attention.layout import Layout
 from jaxopt_fuse._passes.attention.match import Match, Role, match, products_of_softmaxes
 from jaxopt_fuse._passes.attention.shards import Placed, Shards, find_placed, find_shards
+from jaxopt_fuse._passes.attention.splitting import split_axes
 from jaxopt_fuse._passes.attention.terms import Blind, Terms
 from jaxopt_fuse._passes.record import Context
 from jaxopt_fuse._scan.refusal import Refusal
@@ -62,6 +63,12 @@ def _rewrite(graph: ir.Graph, context: Context, placed: Placed) -> ir.Graph:
 
     graph = rewrite_layers(graph, fuse_all)
     graph = ir.rewrite_bodies(graph, lambda body: _rewrite(body, context, placed), but=LAYERS)
+    split = split_axes(graph)
+    fused = _fuse(split, context, placed)
+    return graph if fused is split else fused
+
+
+def _fuse(graph: ir.Graph, context: Context, placed: Placed) -> ir.Graph:
     editor, order = ir.Editor(graph), {node: n for n, node in enumerate(graph.nodes)}
     constants = functools.cache(functools.partial(Constants, graph))
     for product in products_of_softmaxes(graph):

@@ -11,6 +11,7 @@ from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir.primitives import ARITHMETIC, RELABELLING, VIEWS
 from jaxopt_fuse._passes.attention.follow import Trail
 from jaxopt_fuse._passes.attention.match import match, products_of_softmaxes
+from jaxopt_fuse._passes.attention.splitting import split_axes
 from jaxopt_fuse._scan.loop import Loop
 from jaxopt_fuse._scan.pairing import Pair, find_pairs
 from jaxopt_fuse._scan.recompute import recompute, stack_of
@@ -74,8 +75,12 @@ def _without_stored_scores(pair: Pair, graph: ir.Graph) -> list[Loop]:
     if not _may_attend(forward.node):
         return []
     forward = _with_masks_inside(forward, graph)
-    body = forward.body
+    body = split_axes(forward.body)
+    forward = dataclasses.replace(forward, body=body)
     followed = set(_scores_and_weights(body))
+    for node in body.nodes:
+        if node.op in CHEAP and not followed.isdisjoint(node.inputs):
+            followed.update(node.outputs)
     inside = dict(zip(forward.ys, forward.step_ys, strict=True))
     if not any(inside[y] in followed for y in pair.residuals):
         return []

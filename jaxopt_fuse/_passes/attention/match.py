@@ -18,7 +18,7 @@ from jaxopt_fuse._passes.attention.axes import (
 from jaxopt_fuse._passes.attention.follow import MASKS, Change, Trail, factor, indicator
 from jaxopt_fuse._scan.refusal import Refusal
 
-_ON_THE_WAY = {*ADDITIONS, CAST, "div", "mul", "select_n", "sub"}
+_ON_THE_WAY = {*ADDITIONS, CAST, "div", "mul", "reshape", "select_n", "sub"}
 _FARTHEST = 24  # nodes between a product and its `exp`
 
 Role = str | int

@@ -1,0 +1,58 @@
+"""Scores whose axes are merged or split by a reshape."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxopt_fuse import _ir as ir
+from tests.passes.attention.checks import (
+    HEADS,
+    ROWS,
+    SIZE,
+    STEPS,
+    check,
+    operands,
+    planned,
+    with_gradients,
+)
+
+CAUSAL = np.tri(STEPS, dtype=bool)
+VALID = (np.arange(STEPS) < np.array([[7], [0]]))[:, None, None]
+
+
+def merged(q, k, v, mask, shape=(ROWS, HEADS, STEPS, STEPS)):
+    q, k, v = (x.swapaxes(1, 2).reshape(-1, STEPS, SIZE) for x in (q, k, v))
+    scores = jnp.where(mask, (q @ k.mT / 4).reshape(shape), -1e9)
+    output = jax.nn.softmax(scores.reshape(-1, STEPS, STEPS)) @ v
+    return output.reshape(ROWS, HEADS, STEPS, SIZE).swapaxes(1, 2)
+
+
+def in_a_scan(q, *rest):
+    return lax.scan(lambda q, _: (q + merged(q, *rest), None), q, length=2)[0]
+
+
+@pytest.mark.parametrize("fun", [merged, in_a_scan])
+def test_the_batch_and_the_heads_as_one_axis(fun):
+    check(with_gradients(fun), *operands(), VALID)
+
+
+def test_groups_that_are_merged_for_the_softmax():
+    def fun(q, k, v):
+        scores = jnp.einsum("btkgh,bskh->btkgs", q.reshape(ROWS, STEPS, 2, -1, SIZE), k / 4)
+        flat = jnp.where(CAUSAL[:, None], scores.reshape(ROWS, STEPS, HEADS, STEPS), -1e9)
+        return jnp.einsum("btkgs,bskh->btkgh", jax.nn.softmax(flat).reshape(scores.shape), v)
+
+    assert "causal" in check(with_gradients(fun), *operands(key_heads=2))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((STEPS, -1, STEPS), jnp.bfloat16), ((ROWS, HEADS, STEPS, -1), np.float32)]
+)
+def test_what_is_not_fused_is_not_split(shape, dtype):
+    fun = functools.partial(merged, shape=shape)
+    args = *operands(dtype=dtype), VALID[0]
+    assert str(planned(fun, *args).graph) == str(ir.trace(fun, *args))
