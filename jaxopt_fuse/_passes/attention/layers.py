@@ -5,12 +5,17 @@ loop, whose step now computes them again, as under `jax.checkpoint`.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from jaxopt_fuse import _ir as ir
-from jaxopt_fuse._ir.primitives import ARITHMETIC, RELABELLING, VIEWS
+from jaxopt_fuse._ir.primitives import ARITHMETIC, CHEAP, REDUCTIONS, RELABELLING, VIEWS
 from jaxopt_fuse._passes.attention.follow import Trail
-from jaxopt_fuse._passes.attention.match import match, products_of_softmaxes
+from jaxopt_fuse._passes.attention.match import (
+    match,
+    products_of_softmaxes,
+    sources_of_scores,
+    sources_of_softmaxes,
+)
 from jaxopt_fuse._passes.attention.splitting import split_axes
 from jaxopt_fuse._scan.loop import Loop
 from jaxopt_fuse._scan.pairing import Pair, find_pairs
@@ -21,6 +26,7 @@ from jaxopt_fuse._scan.refusal import Refusal
 _SUNK = (
     ARITHMETIC | RELABELLING | VIEWS | {"broadcast_in_dim", "div", "iota", "rsqrt", "slice", "sqrt"}
 )
+_REMADE = CHEAP | REDUCTIONS | RELABELLING
 
 LAYERS = ("remat2", "scan")
 
@@ -49,12 +55,15 @@ def rewrite_layers(graph: ir.Graph, fuse: Fuse) -> ir.Graph:
         if loops := _without_stored_scores(pair, graph):
             replace(loops)
     for node in graph.nodes:
-        if node.op not in LAYERS or node in done or node.effects or not _may_attend(node):
+        if node.op not in LAYERS or node in done or node.effects:
+            continue
+        saved = _saved_scores(node) if node.op == "remat2" else []
+        if not saved and not _may_attend(node):
             continue
         if node.op == "scan":
             replace([Loop.of(node, graph, False)])
             continue
-        inputs, body = _sink(node.inputs, ir.bodies(node)[0], graph)
+        inputs, body = _sink(node.inputs, ir.bodies(node)[0], graph, saved)
         for fused in fuse([body]) or ():
             editor.replace(node.outputs, ir.call_remat(editor, node, fused, inputs))
     return editor.finish()
@@ -64,6 +73,41 @@ def _may_attend(node: ir.Node) -> bool:
     return any(
         any(products_of_softmaxes(x)) or any(map(_may_attend, x.nodes)) for x in ir.bodies(node)
     )
+
+
+def _saved_scores(checkpoint: ir.Node) -> list[ir.Value]:
+    """Its operands that are scores, as a policy that saves products makes them."""
+    (body,) = ir.bodies(checkpoint)
+    ports = set(sources_of_softmaxes(body))
+    return [
+        x
+        for x, port in zip(checkpoint.inputs, body.inputs, strict=True)
+        if port in ports and any(map(_is_batched_product, sources_of_scores([x], x.size)))
+    ]
+
+
+def _is_batched_product(value: ir.Value) -> bool:
+    node = value.node
+    return bool(node and node.op == "dot_general" and node.params["dimension_numbers"][1][0])
+
+
+def _made_again(scores: Sequence[ir.Value], held: Container[ir.Value]) -> set[ir.Value]:
+    """`scores`, and what makes them from the values `held`.
+
+    A checkpoint's backward pass remakes the queries and keys from these, and its scores have to
+    be the product of the very same.
+    """
+    found = {
+        x
+        for y in scores
+        for x in sources_of_scores([y], y.size)
+        if x.op in _REMADE or _is_batched_product(x)
+    }
+    for operand in {x for y in found if y.node for x in y.node.inputs} - found:
+        reached = ir.frontier([operand], lambda x: x in held or x.op not in _REMADE)
+        if all(x in held or isinstance(x, ir.Constant) for x in reached):
+            found.update(x for node in ir.ancestors([operand], reached) for x in node.outputs)
+    return found
 
 
 def _without_stored_scores(pair: Pair, graph: ir.Graph) -> list[Loop]:
@@ -84,6 +128,10 @@ def _without_stored_scores(pair: Pair, graph: ir.Graph) -> list[Loop]:
     inside = dict(zip(forward.ys, forward.step_ys, strict=True))
     if not any(inside[y] in followed for y in pair.residuals):
         return []
+
+    invariant = {x for node in body.nodes for x in node.inputs} - forward.varying
+    held = {*inside.values(), *forward.step_xs, *invariant}
+    followed |= _made_again([x for x in followed if _is_batched_product(x)], held)
 
     def is_redone(value: ir.Value) -> bool:
         return value in followed or _is_made_from_less(value) or value not in forward.varying
@@ -129,11 +177,14 @@ def _with_masks_inside(loop: Loop, graph: ir.Graph) -> Loop:
 
 
 def _sink(
-    operands: Sequence[ir.Value], body: ir.Graph, graph: ir.Graph
+    operands: Sequence[ir.Value], body: ir.Graph, graph: ir.Graph, scores: Sequence[ir.Value] = ()
 ) -> tuple[list[ir.Value], ir.Graph]:
-    """Others for the first `operands` of `body`, and a body that makes the masks among them."""
+    """Others for the first `operands` of `body`, and a body that makes their masks and `scores`."""
     sunk = [x for x in operands if isinstance(x, ir.Constant) or _is_made_from_less(x)]
     reached = ir.frontier(sunk, lambda x: x.op not in _SUNK)
+    remade = _made_again(scores, set(operands))
+    reached += ir.frontier(scores, lambda x: x not in remade)
+    sunk += scores
     outer = [*(x for x in operands if x not in sunk), *reached]
     ports = {x: ir.Value(x.aval) for x in outer if not isinstance(x, ir.Constant)}
     rest = body.inputs[len(operands) :]

@@ -1,7 +1,7 @@
 """Proves that all that reads some scores is attention, or is the derivative of that attention."""
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir.primitives import ADDITIONS, RANDOM
@@ -51,15 +51,23 @@ class Match:
 
 def products_of_softmaxes(graph: ir.Graph) -> Iterator[ir.Node]:
     """The products that may be the scores of some `exp`."""
-    found: dict[ir.Node, None] = {}
-    for exp in (node for node in graph.nodes if _is_exp(node) and node.outputs[0].ndim > 1):
-        level = {exp}
-        for _ in range(_FARTHEST):
-            inputs = (x for node in level for x in node.inputs if x.size == exp.outputs[0].size)
-            level = {x.node for x in inputs if x.node is not None}
-            found.update(dict.fromkeys(node for node in level if node.op == "dot_general"))
-            level = {x for x in level if x.op in _ON_THE_WAY or moved_axes(x) is not None}
+    found = {x.node for x in sources_of_softmaxes(graph) if x.op == "dot_general"}
     return (node for node in graph.nodes if node in found)
+
+
+def sources_of_softmaxes(graph: ir.Graph) -> Iterator[ir.Value]:
+    for exp in (node for node in graph.nodes if _is_exp(node) and node.outputs[0].ndim > 1):
+        yield from sources_of_scores(exp.inputs, exp.outputs[0].size)
+
+
+def sources_of_scores(values: Iterable[ir.Value], size: int) -> Iterator[ir.Value]:
+    """Those of `values` that have that `size`, and all that they may be with masks and scales."""
+    for _ in range(_FARTHEST):
+        level = {x for x in values if x.size == size}
+        yield from level
+        nodes = (x.node for x in level if x.node is not None)
+        passed = (x for x in nodes if x.op in _ON_THE_WAY or moved_axes(x) is not None)
+        values = [x for node in passed for x in node.inputs]
 
 
 def _is_exp(node: ir.Node) -> bool:

@@ -178,3 +178,15 @@ def test_split_steps_are_left_to_xla(kind):
     q, *rest = operands()
     args = placed(kind, (2, 1), P(None, "a"), q), *placed(kind, (2, 1), P(), rest)
     assert verdicts(attend, *args) == ["partitioned"]
+
+
+@pytest.mark.parametrize("in_scan", [False, True])
+def test_a_checkpoint_that_saves_products(in_scan):
+    def layer(q, k, v):
+        return residual(jnp.sin(q @ np.eye(SIZE, dtype=HALF)) / 2, -k, v)
+
+    layer = jax.checkpoint(layer, policy=jax.checkpoint_policies.dots_saveable)
+    model, *args = stacked(layer) if in_scan else (layer, *operands())
+    fun = with_gradients(lambda *args: model(*args)[0])
+    check(fun, *args)
+    assert not stacks_scores(planned(fun, *args).graph)
