@@ -30,6 +30,9 @@ class Layout:
         queries = max(reversed([x for x in order if x not in key.names]), key=sizes.__getitem__)
         shared = [x for x in order if x in key.names]
         heads = [x for x in shared if order.index(x) > order.index(queries)] or shared[1:][-1:]
+        learned = [x.present for role, x in found.results if isinstance(role, int)]
+        if len(shared) == 1 and any(shared[0] in names for names in learned):
+            heads = shared  # cuDNN learns a bias for each head, and none for each row
         groups = [x for x in order if x not in (*shared, queries)]
         return cls([x for x in shared if x not in heads], heads, groups, queries, found.keys, sizes)
 

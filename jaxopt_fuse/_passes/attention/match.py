@@ -15,7 +15,7 @@ from jaxopt_fuse._passes.attention.axes import (
     names_of_operands,
     source_of,
 )
-from jaxopt_fuse._passes.attention.follow import MASKS, Change, Trail, factor, indicator
+from jaxopt_fuse._passes.attention.follow import MASKS, Change, Scores, Trail, factor, indicator
 from jaxopt_fuse._scan.refusal import Refusal
 
 _ON_THE_WAY = {*ADDITIONS, CAST, "div", "mul", "reshape", "select_n", "sub"}
@@ -96,7 +96,8 @@ def match(product: ir.Node, graph: ir.Graph, order: Mapping[ir.Node, int]) -> Ma
         return None
     if any(node.op in RANDOM for node in ir.ancestors(proof.altered)):
         raise Refusal("dropout", "its weights have dropout, whose random stream would change")
-    if unproven or not graph.returned.isdisjoint(trail.meanings):
+    unproven = [node for node in unproven if not proof.explains_as_bias(node.inputs)]
+    if unproven or not proof.explains_as_bias(graph.outputs):
         reader = f"a {unproven[0].op}" if unproven else "the caller"
         raise Refusal("weights-read", f"its scores or weights are also read by {reader}")
     if trail.sums_kept and not found.masks_weights:
@@ -162,11 +163,28 @@ class _Proof:
     def _explains_sum(self, node: ir.Node, array: Named, meaning: Polynomial) -> bool:
         """The gradient of a bias that was broadcast."""
         names = [x for axis, x in enumerate(array.names) if axis not in node.params["axes"]]
-        result, changes = named(node.outputs[0], names), self.found.changes
+        return self._take_as_bias(named(node.outputs[0], names), meaning)
+
+    def explains_as_bias(self, values: Sequence[ir.Value]) -> bool:
+        """Whether `values` follow from the scores only by the gradient of a bias of their shape."""
+        meanings = self.trail.meanings
+
+        def stops(value: ir.Value) -> bool:
+            if not isinstance(meaning := meanings.get(value), Polynomial):
+                return True
+            array = Named(value, self.trail.names[value])
+            return array.present == self.found.scores.present and self._take_as_bias(array, meaning)
+
+        reached = ir.frontier((x for x in values if x in meanings), stops)
+        return not any(isinstance(meanings.get(x), Scores) for x in reached)
+
+    def _take_as_bias(self, result: Named, meaning: Polynomial) -> bool:
+        changes = self.found.changes
         for position, (op, operand, sign, _) in enumerate(changes):
             is_bias = op == "add" and operand is not None and operand.present == result.present
             if is_bias and sign == 1 and self._is_gradient(meaning, changes[position + 1 :]):
-                self.found.results.append((position, result))
+                if (position, result) not in self.found.results:
+                    self.found.results.append((position, result))
                 return True
         return False
 

@@ -292,3 +292,10 @@ CLOSED_OVER = jnp.array(-1e9, HALF)
 def test_fills_that_are_no_literal_or_no_where(hide):
     fun = lambda q, k, v, mask: attend(q, k, v, functools.partial(hide, mask))
     check(with_gradients(fun), *operands(), PAIRS)
+
+
+def test_a_learned_bias_that_two_layers_share_over_a_batch_of_one():
+    layer = lambda q, k, v, bias: jax.nn.softmax(q @ k.mT / 4 + bias) @ v
+    fun = lambda q, *rest: layer(layer(q, *rest), *rest)
+    qkv = (x[:1].swapaxes(1, 2) for x in operands())
+    check(with_gradients(fun, (0, 3)), *qkv, normal(1, HEADS, STEPS, STEPS, dtype=HALF))
