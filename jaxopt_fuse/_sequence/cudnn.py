@@ -31,6 +31,7 @@ def applies(query: jax.Array, key: jax.Array, value: jax.Array, is_causal: bool)
         and min(steps, key_steps) > 1
         and (steps == key_steps or not is_causal)
         and _keeps_types(query, key, value)
+        and not _is_partly_manual(query)
         and available()
     )
 
@@ -55,6 +56,12 @@ def attention(
 def _with_even_steps(array: jax.Array) -> jax.Array:
     """JAX refuses to differentiate cuDNN's attention over an odd number of steps."""
     return jnp.pad(array, [(0, 0), (0, 1), (0, 0), (0, 0)]) if array.shape[1] % 2 else array
+
+
+def _is_partly_manual(array: jax.Array) -> bool:
+    """In a `shard_map` that leaves some axes to XLA, a partitioning rule is given no mesh."""
+    mesh = jax.typeof(array).sharding.mesh
+    return bool(mesh.manual_axes) and not mesh.are_all_axes_manual
 
 
 def _keeps_types(*operands: jax.Array) -> bool:

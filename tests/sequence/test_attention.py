@@ -163,6 +163,18 @@ def test_when_cudnn_applies(monkeypatch, options, is_causal, expected):
     assert cudnn.applies(*qkv, is_causal) == expected
 
 
+@pytest.mark.parametrize(("manual", "expected"), [({"a"}, False), ({"a", "b"}, True)])
+def test_cudnn_needs_a_shard_map_over_all_axes(monkeypatch, manual, expected):
+    monkeypatch.setattr(cudnn, "available", lambda: True)
+    mesh = jax.sharding.AbstractMesh((2, 2), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2)
+    specs = {"in_specs": jax.P("a"), "out_specs": jax.P("a"), "axis_names": manual}
+    verdicts = []
+    ask = lambda *qkv: verdicts.append(cudnn.applies(*qkv, False)) or qkv[0]
+    with jax.sharding.use_abstract_mesh(mesh):
+        jax.eval_shape(jax.shard_map(ask, **specs), *operands(size=8, dtype=jnp.bfloat16))
+    assert verdicts == [expected]
+
+
 def strict_kernel(qkv, lengths, *, is_causal):
     """A kernel as awkward as cuDNN may be: reverse mode only, and NaN in every padded row."""
 
