@@ -27,6 +27,7 @@ from jaxopt_fuse._passes.attention.fused import Fused
 from jaxopt_fuse._passes.attention.layers import LAYERS, rewrite_layers
 from jaxopt_fuse._passes.attention.layout import Layout
 from jaxopt_fuse._passes.attention.match import Match, Role, match, products_of_softmaxes
+from jaxopt_fuse._passes.attention.shard_maps import without_passed_scores
 from jaxopt_fuse._passes.attention.shards import Placed, Shards, find_placed, find_shards
 from jaxopt_fuse._passes.attention.splitting import split_axes
 from jaxopt_fuse._passes.attention.terms import Blind, Terms
@@ -48,6 +49,17 @@ def run(graph: ir.Graph, context: Context) -> ir.Graph:
 
 
 def _rewrite(graph: ir.Graph, context: Context, placed: Placed) -> ir.Graph:
+    """Scores are computed again in a backward `shard_map` only if every attention is then fused."""
+    if (lean := without_passed_scores(graph)) is not graph:
+        attempt = dataclasses.replace(context, decisions=[])
+        fused = _rewrite_all(lean, attempt, placed)
+        if len({x.applied for x in attempt.decisions}) == 1:
+            context.decisions.extend(attempt.decisions)
+            return fused if attempt.decisions[0].applied else graph
+    return _rewrite_all(graph, context, placed)
+
+
+def _rewrite_all(graph: ir.Graph, context: Context, placed: Placed) -> ir.Graph:
     context = context.inside(graph)
 
     def fuse_all(bodies: Sequence[ir.Graph]) -> list[ir.Graph] | None:

@@ -5,7 +5,7 @@ loop, whose step now computes them again, as under `jax.checkpoint`.
 """
 
 import dataclasses
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir.primitives import ARITHMETIC, CHEAP, REDUCTIONS, RELABELLING, VIEWS
@@ -121,10 +121,7 @@ def _without_stored_scores(pair: Pair, graph: ir.Graph) -> list[Loop]:
     forward = _with_masks_inside(forward, graph)
     body = split_axes(forward.body)
     forward = dataclasses.replace(forward, body=body)
-    followed = set(_scores_and_weights(body))
-    for node in body.nodes:
-        if node.op in CHEAP and not followed.isdisjoint(node.inputs):
-            followed.update(node.outputs)
+    followed = scores_and_weights(body)
     inside = dict(zip(forward.ys, forward.step_ys, strict=True))
     if not any(inside[y] in followed for y in pair.residuals):
         return []
@@ -151,14 +148,27 @@ def _without_stored_scores(pair: Pair, graph: ir.Graph) -> list[Loop]:
     return [lean, recompute(backward, dropped, recipe, list(forward.consts), sources)]
 
 
-def _scores_and_weights(body: ir.Graph) -> Iterator[ir.Value]:
+def scores_and_weights(body: ir.Graph) -> set[ir.Value]:
     """Of each attention in `body` that is held back by their being read."""
     order = {node: n for n, node in enumerate(body.nodes)}
+    followed: set[ir.Value] = set()
     for product in products_of_softmaxes(body):
         try:
             match(product, body, order)
         except Refusal as reason:
-            yield from Trail(product, body, order).meanings if reason.code == "weights-read" else ()
+            if reason.code == "weights-read":
+                followed.update(Trail(product, body, order).meanings)
+    for node in body.nodes if followed else ():
+        if node.op in CHEAP and not followed.isdisjoint(node.inputs):
+            followed.update(node.outputs)
+    return followed
+
+
+def is_mask_of(value: ir.Value, given: Container[ir.Value]) -> bool:
+    """Whether cheap operations make `value` from constants and smaller arrays among `given`."""
+    sources = ir.frontier([value], lambda x: x.op not in _SUNK)
+    is_given = all(x in given or isinstance(x, ir.Constant) for x in sources)
+    return is_given and _is_made_from_less(value)
 
 
 def _is_made_from_less(value: ir.Value) -> bool:

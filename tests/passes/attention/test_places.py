@@ -143,6 +143,16 @@ def test_inside_a_shard_map():
 
 
 @needs_devices
+def test_a_gradient_that_is_taken_around_a_shard_map():
+    mesh = placed(AxisType.Auto, (2, 1), P(), VALID).sharding.mesh
+    causal = lambda x: jnp.where(jnp.tri(STEPS, dtype=bool), x, -1e9)
+    specs = {"mesh": mesh, "in_specs": P("a"), "out_specs": P("a")}
+    fun = with_gradients(jax.shard_map(functools.partial(attend, change=causal), **specs))
+    assert "array" not in check(fun, *operands())
+    assert set(planned(fun, *operands(dtype=np.float32)).codes) == {"full-precision"}
+
+
+@needs_devices
 @KINDS
 @pytest.mark.parametrize(
     ("shape", "spec"), [((2, 1), P("a")), ((2, 2), P("a", None, "b"))], ids=str
