@@ -164,7 +164,7 @@ def _replace(
 
     def fast(*arrays: Any) -> list[Any]:
         given = literals | dict(zip(inputs, arrays, strict=True))
-        return list(map(ir.conform, whole(*(given[x] for x in leaves)), results))
+        return list(map(ir.conform, whole(*(_varying(given[x], results) for x in leaves)), results))
 
     bind = functools.partial(
         fused_attention.bind,
@@ -174,6 +174,16 @@ def _replace(
         devices=shards.mesh.size if shards else 1,
     )
     editor.replace(results, editor.call(bind, *inputs, like=like))
+
+
+def _varying(array: Any, results: Sequence[ir.Value]) -> Any:
+    """In a `shard_map`, the gradient of an array that devices share would be summed over them.
+
+    The user's backward pass does that itself, afterwards.
+    """
+    axes = {axis for x in results for axis in x.aval.manual_axis_type.varying}
+    axes -= jax.typeof(array).manual_axis_type.varying
+    return jax.lax.pcast(array, tuple(sorted(axes, key=str)), to="varying") if axes else array
 
 
 def lower_fast(context: Any, *operands: Any, fast: Opaque, **_: Any) -> Any:

@@ -143,6 +143,14 @@ def test_inside_a_shard_map():
 
 
 @needs_devices
+def test_what_devices_share_in_a_shard_map_has_its_gradient_summed_once():
+    mesh = placed(AxisType.Auto, (2, 1), P(), VALID).sharding.mesh
+    fun = with_gradients(lambda q, k, v, b: attend(q, k, v, lambda x: x + b), (1, 2, 3))
+    specs = {"in_specs": (P(None, "a"), P(), P(), P()), "out_specs": (P(), P(None, "a"))}
+    check(jax.shard_map(fun, mesh=mesh, **specs), *operands(), normal(HEADS, 1, STEPS, dtype=HALF))
+
+
+@needs_devices
 def test_a_gradient_that_is_taken_around_a_shard_map():
     mesh = placed(AxisType.Auto, (2, 1), P(), VALID).sharding.mesh
     causal = lambda x: jnp.where(jnp.tri(STEPS, dtype=bool), x, -1e9)
