@@ -7,6 +7,7 @@ positions as names.
 
 import functools
 import heapq
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ class Change(NamedTuple):
     """`op` is "mul", "div" or "add" with `operand`; a `CAST` to `detail`; or "keep" or "drop".
 
     The last two put the number `detail` where `operand` is false, or where it is true. If
-    `is_added`, they add it there.
+    `is_added`, they add it there. NaN stands for a fill that is not known.
     """
 
     op: str
@@ -288,11 +289,8 @@ def _change(node: Node, position: int, operands: Sequence[Named]) -> Change | No
     """What `node` does to the scores, which are its operand at `position`."""
     if node.op == "select_n" and len(operands) == 3 and operands[0].value.dtype == bool:
         fill = number_in(operands[3 - position].value)
-        return (
-            None
-            if fill is None
-            else Change(("drop", "keep")[position - 1], source_of(operands[0]), fill)
-        )
+        fill = math.nan if fill is None else fill
+        return Change(("drop", "keep")[position - 1], source_of(operands[0]), fill)
     if len(operands) != 2 or (position and node.op in ("sub", "div")):
         return None
     other = source_of(operands[1 - position])

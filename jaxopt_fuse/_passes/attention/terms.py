@@ -49,7 +49,8 @@ class Terms:
         )
         self.fills = self._final_fills()
         if not all(fill <= HIDING for fill in self.fills):
-            raise Refusal("mask-too-weak", f"its mask leaves scores above {HIDING:,.0f}")
+            reason = "its mask is not known to leave scores at -10,000 or below"
+            raise Refusal("mask-too-weak", reason)
         self.band = self._find_band()
         self.operands = {
             n: change.operand

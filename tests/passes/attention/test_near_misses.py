@@ -182,3 +182,8 @@ def test_only_a_card_with_cudnns_attention_gets_it(target):
 def test_an_output_that_is_returned_in_float32():
     fun = lambda q, k, v: jax.nn.softmax((q @ k.mT).astype(jnp.float32)) @ v
     assert codes(fun) == ["full-precision"]
+
+
+def test_a_fill_that_is_an_argument():
+    fun = lambda q, k, v, fill: attend(q, k, v, lambda x: jnp.where(np.tri(STEPS), x, fill))
+    assert codes(with_gradients(fun), *operands(), HALF(-1e9)) == ["mask-too-weak"]
