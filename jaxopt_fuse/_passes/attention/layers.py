@@ -5,7 +5,8 @@ loop, whose step now computes them again, as under `jax.checkpoint`.
 """
 
 import dataclasses
-from collections.abc import Callable, Container, Sequence
+import functools
+from collections.abc import Callable, Collection, Container, Sequence
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir.primitives import ARITHMETIC, CHEAP, REDUCTIONS, RELABELLING, VIEWS
@@ -38,6 +39,11 @@ def rewrite_layers(graph: ir.Graph, fuse: Fuse) -> ir.Graph:
     editor = ir.Editor(graph)
     done: set[ir.Node] = set()
 
+    @functools.cache
+    def followed() -> set[ir.Value]:
+        order = {node: n for n, node in enumerate(graph.nodes)}
+        return {x for y in products_of_softmaxes(graph) for x in Trail(y, graph, order).meanings}
+
     def replace(loops: Sequence[Loop]) -> None:
         done.update(loop.node for loop in loops)
         loops = [_with_masks_inside(loop, graph) for loop in loops]
@@ -57,7 +63,7 @@ def rewrite_layers(graph: ir.Graph, fuse: Fuse) -> ir.Graph:
     for node in graph.nodes:
         if node.op not in LAYERS or node in done or node.effects:
             continue
-        saved = _saved_scores(node) if node.op == "remat2" else []
+        saved = _saved_scores(node, followed()) if node.op == "remat2" else set()
         if not saved and not _may_attend(node):
             continue
         if node.op == "scan":
@@ -75,15 +81,16 @@ def _may_attend(node: ir.Node) -> bool:
     )
 
 
-def _saved_scores(checkpoint: ir.Node) -> list[ir.Value]:
-    """Its operands that are scores, as a policy that saves products makes them."""
-    (body,) = ir.bodies(checkpoint)
-    ports = set(sources_of_softmaxes(body))
-    return [
-        x
-        for x, port in zip(checkpoint.inputs, body.inputs, strict=True)
-        if port in ports and any(map(_is_batched_product, sources_of_scores([x], x.size)))
-    ]
+def _saved_scores(checkpoint: ir.Node, followed: set[ir.Value]) -> set[ir.Value]:
+    """Its operands that its policy saved and are scores or weights, and all that makes them."""
+    ports = set(sources_of_softmaxes(body := ir.bodies(checkpoint)[0]))
+    operands = set(checkpoint.inputs)
+    found = _between(operands, lambda x: x not in followed)
+    for x, port in zip(checkpoint.inputs, body.inputs, strict=True):
+        sources = {*sources_of_scores([x], x.size)} if port in ports else set()
+        if any(map(_is_batched_product, sources)):
+            found.update(x for x in sources if x.op in _REMADE or _is_batched_product(x))
+    return found | _made_again(found, operands)
 
 
 def _is_batched_product(value: ir.Value) -> bool:
@@ -91,23 +98,26 @@ def _is_batched_product(value: ir.Value) -> bool:
     return bool(node and node.op == "dot_general" and node.params["dimension_numbers"][1][0])
 
 
-def _made_again(scores: Sequence[ir.Value], held: Container[ir.Value]) -> set[ir.Value]:
-    """`scores`, and what makes them from the values `held`.
+def _made_again(scores: set[ir.Value], held: Container[ir.Value]) -> set[ir.Value]:
+    """What makes the operands of the products among `scores` from the values `held`, if cheap.
 
     A checkpoint's backward pass remakes the queries and keys from these, and its scores have to
     be the product of the very same.
     """
-    found = {
-        x
-        for y in scores
-        for x in sources_of_scores([y], y.size)
-        if x.op in _REMADE or _is_batched_product(x)
-    }
-    for operand in {x for y in found if y.node for x in y.node.inputs} - found:
-        reached = ir.frontier([operand], lambda x: x in held or x.op not in _REMADE)
-        if all(x in held or isinstance(x, ir.Constant) for x in reached):
-            found.update(x for node in ir.ancestors([operand], reached) for x in node.outputs)
+
+    def stops(value: ir.Value) -> bool:
+        return value in held or value.op not in _REMADE
+
+    found: set[ir.Value] = set()
+    for operand in {x for y in scores if y.node and _is_batched_product(y) for x in y.node.inputs}:
+        if all(x in held or isinstance(x, ir.Constant) for x in ir.frontier([operand], stops)):
+            found |= _between([operand], stops)
     return found
+
+
+def _between(wanted: Collection[ir.Value], stops: Callable[[ir.Value], bool]) -> set[ir.Value]:
+    """The values from `wanted` back to their frontier, which is left out."""
+    return {x for node in ir.ancestors(wanted, {*ir.frontier(wanted, stops)}) for x in node.outputs}
 
 
 def _without_stored_scores(pair: Pair, graph: ir.Graph) -> list[Loop]:
@@ -128,7 +138,7 @@ def _without_stored_scores(pair: Pair, graph: ir.Graph) -> list[Loop]:
 
     invariant = {x for node in body.nodes for x in node.inputs} - forward.varying
     held = {*inside.values(), *forward.step_xs, *invariant}
-    followed |= _made_again([x for x in followed if _is_batched_product(x)], held)
+    followed |= _made_again(followed, held)
 
     def is_redone(value: ir.Value) -> bool:
         return value in followed or _is_made_from_less(value) or value not in forward.varying
@@ -187,13 +197,13 @@ def _with_masks_inside(loop: Loop, graph: ir.Graph) -> Loop:
 
 
 def _sink(
-    operands: Sequence[ir.Value], body: ir.Graph, graph: ir.Graph, scores: Sequence[ir.Value] = ()
+    operands: Sequence[ir.Value], body: ir.Graph, graph: ir.Graph, remade: Container[ir.Value] = ()
 ) -> tuple[list[ir.Value], ir.Graph]:
-    """Others for the first `operands` of `body`, and a body that makes their masks and `scores`."""
+    """Others for the first `operands` of `body`, and a body that makes the masks and `remade`."""
     sunk = [x for x in operands if isinstance(x, ir.Constant) or _is_made_from_less(x)]
     reached = ir.frontier(sunk, lambda x: x.op not in _SUNK)
-    remade = _made_again(scores, set(operands))
-    reached += ir.frontier(scores, lambda x: x not in remade)
+    scores = [x for x in operands if x in remade]
+    reached += ir.frontier(scores, lambda x: x not in remade and not _is_made_from_less(x))
     sunk += scores
     outer = [*(x for x in operands if x not in sunk), *reached]
     ports = {x: ir.Value(x.aval) for x in outer if not isinstance(x, ir.Constant)}

@@ -198,12 +198,12 @@ def test_split_steps_are_left_to_xla(kind):
     assert verdicts(attend, *args) == ["partitioned"]
 
 
-@pytest.mark.parametrize("in_scan", [False, True])
-def test_a_checkpoint_that_saves_products(in_scan):
+@pytest.mark.parametrize(("saved", "in_scan"), [("dots", True), ("everything", False)])
+def test_a_checkpoint_that_saves_scores(saved, in_scan):
     def layer(q, k, v):
         return residual(jnp.sin(q @ np.eye(SIZE, dtype=HALF)) / 2, -k, v)
 
-    layer = jax.checkpoint(layer, policy=jax.checkpoint_policies.dots_saveable)
+    layer = jax.checkpoint(layer, policy=getattr(jax.checkpoint_policies, f"{saved}_saveable"))
     model, *args = stacked(layer) if in_scan else (layer, *operands())
     fun = with_gradients(lambda *args: model(*args)[0])
     check(fun, *args)
