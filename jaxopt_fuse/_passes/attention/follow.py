@@ -210,12 +210,8 @@ class Trail:
         if first.stage == "largest":
             is_idle = node.op == "max" and -float("inf") in map(number_in, node.inputs)
             return first if is_idle else None
-        # A softmax ignores an earlier shift, unless that moves what a mask or bias has hidden.
-        is_plain = all(change.op in ("mul", "div") for change in first.exact)
-        if first.stage == "shifted" and not (
-            node.op == "reduce_max" or (is_plain and node.op != "exp")
-        ):
-            if node.op != "exp" or self.softmax is not None:
+        if first.stage == "shifted" and node.op == "exp":
+            if self.softmax is not None:
                 return None
             self.softmax = first, Symbol("exp", self.product.present)
             masks = [x for x in first.changes if x.op in MASKS]
@@ -225,6 +221,9 @@ class Trail:
         if node.op == "reduce_max" and len(summed := self._summed_names(node)) == 1:
             self.keys = summed[0] if self.keys is None else self.keys
             return first._replace(stage="largest") if summed[0] == self.keys is not None else None
+        # A softmax ignores an earlier shift, unless that moves what a mask or bias has hidden.
+        if first.stage == "shifted" and any(x.op not in ("mul", "div") for x in first.exact):
+            return None
         change = _change(node, meanings.index(first), operands)
         is_short = len(first.changes) < _MOST_CHANGES
         return Scores((*first.changes, change)) if change and is_short else None

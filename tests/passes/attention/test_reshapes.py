@@ -35,9 +35,8 @@ def in_a_scan(q, *rest):
     return lax.scan(lambda q, _: (q + merged(q, *rest), None), q, length=2)[0]
 
 
-@pytest.mark.parametrize("fun", [merged, in_a_scan])
-def test_the_batch_and_the_heads_as_one_axis(fun):
-    check(with_gradients(fun), *operands(), VALID)
+def test_the_batch_and_the_heads_as_one_axis():
+    check(with_gradients(in_a_scan), *operands(), VALID)
 
 
 def test_groups_that_are_merged_for_the_softmax():

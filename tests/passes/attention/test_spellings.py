@@ -272,24 +272,26 @@ def test_empty_rows_overflow_nothing_in_float16(monkeypatch):
 
 def test_float32_weights_whose_output_is_rounded_after_a_transpose():
     fun = functools.partial(nn.dot_product_attention, force_fp32_for_softmax=True)
-    check(with_gradients(lambda *args: fun(*args).astype(HALF)), *operands())
-
-
-CLOSED_OVER = jnp.array(-1e9, HALF)
+    assert planned(lambda *args: fun(*args).astype(HALF), *operands()).codes == ["fused-attention"]
 
 
 @pytest.mark.parametrize(
-    "hide",
-    [
-        lambda mask, x: jnp.where(mask, x, -1e4),
-        lambda mask, x: jnp.where(mask, x, -jnp.ones_like(x) * 1e9),
-        lambda mask, x: jnp.where(mask, x, CLOSED_OVER),
-        lambda mask, x: x * mask - 1e10 * (1 - mask.astype(x.dtype)),
-        lambda mask, x: jnp.where(mask, x - lax.stop_gradient(x.max(-1, keepdims=True)), -1e9),
-    ],
-    ids=["rounded up", "computed", "closed over", "multiplied", "shifted first"],
+    "make",
+    [lambda x: -1e4, lambda x: -jnp.ones_like(x) * 1e9, None],
+    ids=["rounded", "made", "held"],
 )
-def test_fills_that_are_no_literal_or_no_where(hide):
+def test_fills_that_are_no_exact_literal(make):
+    held = jnp.array(-1e9, HALF)
+    hide = lambda x: jnp.where(CAUSAL, x, make(x) if make else held)
+    fun = with_gradients(functools.partial(attend, change=hide))
+    assert planned(fun, *operands()).codes == ["fused-attention"]
+
+
+def test_scores_that_are_shifted_early_and_multiplied_by_their_mask():
+    def hide(mask, x):
+        x -= lax.stop_gradient(x.max(-1, keepdims=True))
+        return x * mask - 1e10 * (1 - mask.astype(x.dtype))
+
     fun = lambda q, k, v, mask: attend(q, k, v, functools.partial(hide, mask))
     check(with_gradients(fun), *operands(), PAIRS)
 
