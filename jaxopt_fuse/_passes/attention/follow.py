@@ -100,6 +100,7 @@ class Trail:
     mask: The indicator of the scores that are kept, if there is just one mask.
     sums_kept: Whether a sum over those alone was taken for one over all. The two are equal for a
       query that sees any key.
+    multiplies: Whether a mask was applied after the `exp` by a product, which keeps a NaN.
     """
 
     def __init__(self, product: Node, graph: Graph, order: Mapping[Node, int]) -> None:
@@ -111,7 +112,7 @@ class Trail:
         self.keys: Hashable = None
         self.softmax: tuple[Scores, Symbol] | None = None
         self.mask: Polynomial | None = None
-        self.sums_kept = False
+        self.sums_kept = self.multiplies = False
         pending, seen = [(order[product], product)], {product}
         while pending:
             _, node = heapq.heappop(pending)
@@ -255,6 +256,7 @@ class Trail:
         if node.op in ("sub", *ADDITIONS):
             return first + (-rest[0] if node.op == "sub" else rest[0])
         if node.op == "mul":
+            self.multiplies |= any(map(_as_zeroing, operands))
             return first * rest[0]
         return {"neg": -first, CAST: first}.get(node.op)
 

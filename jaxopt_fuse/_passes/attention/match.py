@@ -31,6 +31,7 @@ class Match:
     results: Each is the "output", or the gradient of one of the first three operands, or of the
       operand of the change at some position.
     masks_weights: Whether the weights are set to zero where the scores were hidden.
+    multiplies: Whether that may be by a product.
     """
 
     product: ir.Node
@@ -41,6 +42,7 @@ class Match:
     results: list[tuple[Role, Named]] = dataclasses.field(default_factory=list)
     weights_dtype: object = None
     masks_weights: bool | None = None
+    multiplies: bool = False
 
     def take(self, role: str, array: Named) -> bool:
         """Whether `array` is the operand of that role, or the first that could be."""
@@ -88,6 +90,7 @@ def match(product: ir.Node, graph: ir.Graph, order: Mapping[ir.Node, int]) -> Ma
     if key.present - query.present != {trail.keys} or query.present <= key.present:
         return None
     found = Match(product, trail.product, trail.keys, trail.softmax[0].changes, {})
+    found.multiplies = trail.multiplies
     found.take("query", query)
     found.take("key", key)
     proof = _Proof(found, trail, trail.softmax[1])

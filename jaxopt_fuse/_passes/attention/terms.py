@@ -61,6 +61,10 @@ class Terms:
             raise Refusal("bias-per-row", "it learns a bias, and has a mask or bias for each row")
         self.has_array = any(self.changes[n].op in (*MASKS, "add") for n in self.operands)
         self.blind = self._treat_blind_queries()
+        keeps_nan = found.masks_weights and found.multiplies and -math.inf in self.fills
+        if keeps_nan and self.blind is not Blind.NEVER:
+            reason = "its weights, which may be NaN, are multiplied by a mask. Use `where`"
+            raise Refusal("weights-read", reason)
 
     def combine(self, arrays: Arrays) -> tuple[Any, Any, Any]:
         """The scale, which is a float if it is known; the bias in float32; and the mask."""

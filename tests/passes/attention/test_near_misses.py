@@ -187,3 +187,9 @@ def test_an_output_that_is_returned_in_float32():
 def test_a_fill_that_is_an_argument():
     fun = lambda q, k, v, fill: attend(q, k, v, lambda x: jnp.where(np.tri(STEPS), x, fill))
     assert codes(with_gradients(fun), *operands(), HALF(-1e9)) == ["mask-too-weak"]
+
+
+def test_a_product_that_keeps_the_nan_of_an_empty_row():
+    softmax = lambda mask, x: jax.nn.softmax(jnp.where(mask, x, -jnp.inf)) * mask
+    fun = lambda q, k, v, mask: attend(q, k, v, softmax=functools.partial(softmax, mask))
+    assert codes(fun, *operands(), normal(STEPS, STEPS) > 0) == ["weights-read"]
