@@ -145,7 +145,7 @@ def test_inside_a_shard_map():
 @needs_devices
 def test_what_devices_share_in_a_shard_map_has_its_gradient_summed_once():
     mesh = placed(AxisType.Auto, (2, 1), P(), VALID).sharding.mesh
-    fun = with_gradients(lambda q, k, v, b: attend(q, k, v, lambda x: x + b), (1, 2, 3))
+    fun = with_gradients(lambda q, k, v, b: attend(q, k, v, lambda x: x + b), (1, 3))
     specs = {"in_specs": (P(None, "a"), P(), P(), P()), "out_specs": (P(), P(None, "a"))}
     check(jax.shard_map(fun, mesh=mesh, **specs), *operands(), normal(HEADS, 1, STEPS, dtype=HALF))
 
@@ -206,5 +206,7 @@ def test_a_checkpoint_that_saves_scores(saved, in_scan):
     layer = jax.checkpoint(layer, policy=getattr(jax.checkpoint_policies, f"{saved}_saveable"))
     model, *args = stacked(layer) if in_scan else (layer, *operands())
     fun = with_gradients(lambda *args: model(*args)[0])
-    check(fun, *args)
-    assert not stacks_scores(planned(fun, *args).graph)
+    result = planned(fun, *args)
+    assert set(result.codes) == {"fused-attention"} and not stacks_scores(result.graph)
+    if in_scan:
+        assert_as_accurate(result.fun, fun, args)

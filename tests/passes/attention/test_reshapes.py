@@ -45,7 +45,8 @@ def test_groups_that_are_merged_for_the_softmax():
         flat = jnp.where(CAUSAL[:, None], scores.reshape(ROWS, STEPS, HEADS, STEPS), -1e9)
         return jnp.einsum("btkgs,bskh->btkgh", jax.nn.softmax(flat).reshape(scores.shape), v)
 
-    assert "causal" in check(with_gradients(fun), *operands(key_heads=2))
+    (verdict,) = planned(with_gradients(fun), *operands(key_heads=2)).decisions
+    assert verdict.applied and "causal" in verdict.message
 
 
 @pytest.mark.parametrize(

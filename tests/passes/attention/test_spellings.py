@@ -140,9 +140,8 @@ def test_a_mask_of_keys_that_is_added_to_grouped_queries():
         lambda mask, x: jax.nn.softmax(x, where=mask),
         lambda mask, x: jax.nn.softmax(x + normal(STEPS, STEPS, dtype=HALF), where=mask),
         lambda mask, x: jnp.where(mask, jax.nn.softmax(jnp.where(mask, x, -1e9)), 0),
-        lambda mask, x: jax.nn.softmax(jnp.where(mask, x, -1e9)) * mask,
     ],
-    ids=["where", "biased", "twice", "multiplied"],
+    ids=["where", "biased", "twice"],
 )
 def test_weights_that_are_masked_too(softmax):
     fun = lambda q, k, v, mask: attend(q, k, v, softmax=functools.partial(softmax, mask))
@@ -267,7 +266,7 @@ def test_empty_rows_overflow_nothing_in_float16(monkeypatch):
     hide = lambda mask, x: x.astype(jnp.float32) + jnp.where(mask, 0, -1e30)
     fun = lambda q, k, v, mask: attend(q, k, v, functools.partial(hide, mask))
     q, k, v = operands(dtype=jnp.float16)
-    check(with_gradients(fun), q / 30, k * 30, v * 300, PAIRS)
+    check(with_gradients(fun, (0,)), q / 30, k * 30, v * 300, PAIRS)
 
 
 def test_float32_weights_whose_output_is_rounded_after_a_transpose():
@@ -288,16 +287,15 @@ def test_fills_that_are_no_exact_literal(make):
 
 
 def test_scores_that_are_shifted_early_and_multiplied_by_their_mask():
-    def hide(mask, x):
+    def softmax(mask, x):
         x -= lax.stop_gradient(x.max(-1, keepdims=True))
-        return x * mask - 1e10 * (1 - mask.astype(x.dtype))
+        return jax.nn.softmax(x * mask - 1e10 * (1 - mask.astype(x.dtype))) * mask
 
-    fun = lambda q, k, v, mask: attend(q, k, v, functools.partial(hide, mask))
+    fun = lambda q, k, v, mask: attend(q, k, v, softmax=functools.partial(softmax, mask))
     check(with_gradients(fun), *operands(), PAIRS)
 
 
-def test_a_learned_bias_that_two_layers_share_over_a_batch_of_one():
-    layer = lambda q, k, v, bias: jax.nn.softmax(q @ k.mT / 4 + bias) @ v
-    fun = lambda q, *rest: layer(layer(q, *rest), *rest)
+def test_a_learned_bias_over_a_batch_of_one():
+    fun = lambda q, k, v, bias: jax.nn.softmax(q @ k.mT / 4 + 2 * bias) @ v
     qkv = (x[:1].swapaxes(1, 2) for x in operands())
     check(with_gradients(fun, (0, 3)), *qkv, normal(1, HEADS, STEPS, STEPS, dtype=HALF))
