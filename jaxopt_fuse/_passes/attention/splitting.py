@@ -8,16 +8,18 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax import lax
 
 from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._ir.derivatives import with_derivative_of
 from jaxopt_fuse._ir.primitives import ELEMENTWISE, VIEWS
 from jaxopt_fuse._passes.attention.axes import CAST, moved_axes
 from jaxopt_fuse._passes.attention.match import products_of_softmaxes
 
+_CALL = "custom_jvp_call"  # as a softmax may be
 _IN_PLACE = ELEMENTWISE | {"name", "pvary"}
 _REDUCTIONS = {"reduce_max", "reduce_sum"}
 _BETWEEN_PRODUCTS = _IN_PLACE | _REDUCTIONS | VIEWS | {"broadcast_in_dim"}
@@ -38,14 +40,24 @@ def split_axes(graph: ir.Graph) -> ir.Graph:
     return editor.finish()
 
 
+def _is_between_products(node: ir.Node) -> bool:
+    if node.op == _CALL and len(node.outputs) == 1:
+        return all(x.op != _CALL and _is_between_products(x) for x in _inner_nodes(node))
+    return node.op in _BETWEEN_PRODUCTS and (node.op != "reshape" or not node.params["dimensions"])
+
+
+def _inner_nodes(node: ir.Node) -> Sequence[ir.Node]:
+    return ir.bodies(node)[0].nodes if node.op == _CALL else ()
+
+
 def _region(product: ir.Node, graph: ir.Graph) -> list[ir.Node]:
     """The nodes from `product` to the next ones, and their masks; or none, if none reshapes."""
     size = product.outputs[0].size
     reached, pending = {product}, [product]
     while pending:
         users = set(graph.users(pending.pop().outputs[0])) - reached
-        reached.update(x for x in users if x.op in _BETWEEN_PRODUCTS or x.op == "dot_general")
-        pending.extend(x for x in users if x.op in _BETWEEN_PRODUCTS)
+        reached.update(x for x in users if _is_between_products(x) or x.op == "dot_general")
+        pending.extend(filter(_is_between_products, users))
     large = [x for x in reached if x is not product and any(y.size == size for y in x.inputs)]
     if not any(x.op == "reshape" and moved_axes(x) is None for x in large):
         return []
@@ -53,7 +65,9 @@ def _region(product: ir.Node, graph: ir.Graph) -> list[ir.Node]:
     def is_inside(value: ir.Value) -> bool:
         if value.op == "dot_general":
             return value.size == size
-        is_large = value.size == size and value.op in _BETWEEN_PRODUCTS
+        is_large = (
+            value.size == size and value.node is not None and _is_between_products(value.node)
+        )
         return is_large or value.node in reached or value.op in ("broadcast_in_dim", CAST)
 
     region, pending = set(large), [x for x in large if x.op != "dot_general"]
@@ -61,11 +75,10 @@ def _region(product: ir.Node, graph: ir.Graph) -> list[ir.Node]:
         sources = {x.node for x in pending.pop().inputs if x.node and is_inside(x)} - region
         region.update(sources)
         pending.extend(x for x in sources if x.op != "dot_general")
-    region.update(x for x in reached if x.op in _BETWEEN_PRODUCTS and x.outputs[0].size == size)
+    region.update(x for x in reached if x.op != "dot_general" and x.outputs[0].size == size)
     values = (x for node in region for x in (*node.inputs, *node.outputs))
-    is_known = not any(x.op == "reshape" and x.params["dimensions"] for x in region)
     is_whole = not any(map(ir.is_partitioned, values))
-    return [x for x in graph.nodes if x in region] if is_known and is_whole else []
+    return [x for x in graph.nodes if x in region] if is_whole else []
 
 
 def _same_axes(node: ir.Node) -> Iterator[list[Axis]]:
@@ -74,6 +87,10 @@ def _same_axes(node: ir.Node) -> Iterator[list[Axis]]:
     if node.op in _IN_PLACE:
         for axis in range(result.ndim):
             yield [(x, axis) for x in (*node.inputs, result) if x.ndim]
+    elif node.op == _CALL:
+        (body,) = ir.bodies(node)
+        for outer, inner in zip((*node.inputs, result), (*body.inputs, *body.outputs), strict=True):
+            yield from ([(outer, axis), (inner, axis)] for axis in range(outer.ndim))
     elif node.op in _REDUCTIONS:
         kept = (axis for axis in range(first.ndim) if axis not in node.params["axes"])
         yield from ([(first, old), (result, new)] for new, old in enumerate(kept))
@@ -97,6 +114,7 @@ def _same_axes(node: ir.Node) -> Iterator[list[Axis]]:
 def _find_cuts(region: Sequence[ir.Node]) -> Cuts | None:
     """The fewest with which no reshape does anything. None for such as `(2, 3)` to `(3, 2)`."""
     cuts: Cuts = collections.defaultdict(set)
+    region = [x for node in region for x in (node, *_inner_nodes(node))]
     groups = [x for node in region if node.op != "reshape" for x in _same_axes(node)]
     groups = [[(x, axis) for x, axis in group if x.shape[axis] > 1] for group in groups]
     count = -1
@@ -128,7 +146,7 @@ def _split(editor: ir.Editor, region: Sequence[ir.Node], cuts: Cuts) -> None:
     new: dict[ir.Value, ir.Value] = {}
     for node in region:
         (result,) = node.outputs
-        apply = functools.partial(_apply, node, [*map(factors, node.inputs)], factors(result))
+        apply = functools.partial(_apply, node, factors)
         (new[result],) = editor.call(apply, *(new.get(x, x) for x in node.inputs), like=node)
     merged = (
         editor.call(functools.partial(lax.reshape, new_sizes=old.shape), x, like=old.node)[0]
@@ -137,8 +155,11 @@ def _split(editor: ir.Editor, region: Sequence[ir.Node], cuts: Cuts) -> None:
     editor.replace(new, merged)
 
 
-def _apply(node: ir.Node, given: Sequence[Factors], result: Factors, *arrays: Any) -> Any:
+def _apply(node: ir.Node, factors: Callable[[ir.Value], Factors], *arrays: Any) -> Any:
     """`node` on `arrays`, with each of its axes as several."""
+    if node.op == _CALL:
+        return _apply_call(node, factors, *arrays)
+    given, result = [*map(factors, node.inputs)], factors(node.outputs[0])
     shape, params = _flat(result), dict(node.params)
     if node.op in ("reshape", "squeeze"):
         return lax.reshape(arrays[0], shape)
@@ -158,6 +179,30 @@ def _apply(node: ir.Node, given: Sequence[Factors], result: Factors, *arrays: An
     params |= dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
     operands = (lax.reshape(x, _flat(axes)) for x, axes in zip(arrays, given, strict=True))
     return node.primitive.bind(*operands, **params)
+
+
+def _apply_call(call: ir.Node, factors: Callable[[ir.Value], Factors], *arrays: Any) -> Any:
+    """It keeps its own derivative, which is taken in the shapes that it was written for."""
+    (body,) = ir.bodies(call)
+
+    def as_written(*arrays: Any) -> list[Any]:
+        operands = (lax.reshape(x, old.shape) for x, old in zip(arrays, call.inputs, strict=True))
+        return [lax.reshape(ir.bind(call, *operands)[0], _flat(factors(call.outputs[0])))]
+
+    def split(*arrays: Any) -> Any:
+        made = dict(zip(body.inputs, arrays, strict=True))
+
+        def look_up(value: ir.Value) -> Any:
+            return value.data if isinstance(value, ir.Constant) else made[value]
+
+        for node in body.nodes:
+            made[node.outputs[0]] = _apply(node, factors, *map(look_up, node.inputs))
+        return look_up(body.outputs[0])
+
+    operands = (
+        lax.reshape(x, _flat(factors(old))) for x, old in zip(arrays, call.inputs, strict=True)
+    )
+    return with_derivative_of(as_written, split)(*operands)[0]
 
 
 def _flat(factors: Factors) -> tuple[int, ...]:

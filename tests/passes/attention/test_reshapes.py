@@ -19,15 +19,16 @@ from tests.passes.attention.checks import (
     planned,
     with_gradients,
 )
+from tests.passes.loops.checks import evaluate
 
 CAUSAL = np.tri(STEPS, dtype=bool)
 VALID = (np.arange(STEPS) < np.array([[7], [0]]))[:, None, None]
 
 
-def merged(q, k, v, mask, shape=(ROWS, HEADS, STEPS, STEPS)):
+def merged(q, k, v, mask, shape=(ROWS, HEADS, STEPS, STEPS), softmax=jax.nn.softmax):
     q, k, v = (x.swapaxes(1, 2).reshape(-1, STEPS, SIZE) for x in (q, k, v))
     scores = jnp.where(mask, (q @ k.mT / 4).reshape(shape), -1e9)
-    output = jax.nn.softmax(scores.reshape(-1, STEPS, STEPS)) @ v
+    output = softmax(scores.reshape(-1, STEPS, STEPS)) @ v
     return output.reshape(ROWS, HEADS, STEPS, SIZE).swapaxes(1, 2)
 
 
@@ -47,6 +48,17 @@ def test_groups_that_are_merged_for_the_softmax():
 
     (verdict,) = planned(with_gradients(fun), *operands(key_heads=2)).decisions
     assert verdict.applied and "causal" in verdict.message
+
+
+def test_a_softmax_keeps_its_own_derivative():
+    softmax = jax.custom_jvp(
+        lambda x: (e := jnp.exp(x - x.max(-1)[..., None])) / e.sum(-1)[..., None]
+    )
+    softmax.defjvps(lambda tangent, *_: 0 * tangent)
+    fun, (q, *rest) = functools.partial(merged, softmax=softmax), (*operands(), VALID)
+    result = planned(fun, q, *rest)
+    assert result.codes == ["fused-attention"]
+    assert not evaluate(lambda q: jax.jvp(lambda q: result.fun(q, *rest), (q,), (q,))[1], q).any()
 
 
 @pytest.mark.parametrize(
