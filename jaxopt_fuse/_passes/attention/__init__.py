@@ -18,15 +18,18 @@ from jax.interpreters import mlir
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._host.warn import warn_caller
+from jaxopt_fuse._ir.primitives import VIEWS
 from jaxopt_fuse._ir.stand_in import Opaque, StandIn
 from jaxopt_fuse._ir.versions import is_for_devices, with_device_named
-from jaxopt_fuse._passes.attention.axes import CAST, FEATURES, Named
+from jaxopt_fuse._passes.attention.axes import CAST, FEATURES, Named, moved_axes
 from jaxopt_fuse._passes.attention.constants import Constants
 from jaxopt_fuse._passes.attention.fused import Fused
 from jaxopt_fuse._passes.attention.layers import LAYERS, rewrite_layers
 from jaxopt_fuse._passes.attention.layout import Layout
 from jaxopt_fuse._passes.attention.match import Match, Role, match, products_of_softmaxes
+from jaxopt_fuse._passes.attention.shard_maps import without_passed_scores
 from jaxopt_fuse._passes.attention.shards import Placed, Shards, find_placed, find_shards
+from jaxopt_fuse._passes.attention.splitting import split_axes
 from jaxopt_fuse._passes.attention.terms import Blind, Terms
 from jaxopt_fuse._passes.record import Context
 from jaxopt_fuse._scan.refusal import Refusal
@@ -46,6 +49,17 @@ def run(graph: ir.Graph, context: Context) -> ir.Graph:
 
 
 def _rewrite(graph: ir.Graph, context: Context, placed: Placed) -> ir.Graph:
+    """Scores are computed again in a backward `shard_map` only if every attention is then fused."""
+    if (lean := without_passed_scores(graph)) is not graph:
+        attempt = dataclasses.replace(context, decisions=[])
+        fused = _rewrite_all(lean, attempt, placed)
+        if len({x.applied for x in attempt.decisions}) == 1:
+            context.decisions.extend(attempt.decisions)
+            return fused if attempt.decisions[0].applied else graph
+    return _rewrite_all(graph, context, placed)
+
+
+def _rewrite_all(graph: ir.Graph, context: Context, placed: Placed) -> ir.Graph:
     context = context.inside(graph)
 
     def fuse_all(bodies: Sequence[ir.Graph]) -> list[ir.Graph] | None:
@@ -61,6 +75,12 @@ def _rewrite(graph: ir.Graph, context: Context, placed: Placed) -> ir.Graph:
 
     graph = rewrite_layers(graph, fuse_all)
     graph = ir.rewrite_bodies(graph, lambda body: _rewrite(body, context, placed), but=LAYERS)
+    split = split_axes(graph)
+    fused = _fuse(split, context, placed)
+    return graph if fused is split else fused
+
+
+def _fuse(graph: ir.Graph, context: Context, placed: Placed) -> ir.Graph:
     editor, order = ir.Editor(graph), {node: n for n, node in enumerate(graph.nodes)}
     constants = functools.cache(functools.partial(Constants, graph))
     for product in products_of_softmaxes(graph):
@@ -99,12 +119,16 @@ def _require_size(layout: Layout, cost: int) -> None:
 def _require_kernel(found: Match, graph: ir.Graph) -> None:
     query, key, value = (found.operands[role] for role in ("query", "key", "value"))
     dtype = query.value.dtype
-    outputs = (x.value for role, x in found.results if role == "output")
-    is_rounded = all(
-        user.op == CAST and user.outputs[0].dtype == dtype
-        for x in outputs
-        for user in graph.users(x)
-    )
+
+    def is_only_rounded(output: ir.Value) -> bool:
+        return output not in graph.returned and all(
+            is_only_rounded(user.outputs[0])
+            if user.op in VIEWS or moved_axes(user) is not None
+            else user.op == CAST and user.outputs[0].dtype == dtype
+            for user in graph.users(output)
+        )
+
+    is_rounded = all(is_only_rounded(x.value) for role, x in found.results if role == "output")
     is_half = dtype in (jnp.bfloat16, jnp.float16) and key.value.dtype == value.value.dtype == dtype
     if not is_half or not (found.weights_dtype in (dtype, None) or is_rounded):
         advice = (
@@ -140,7 +164,7 @@ def _replace(
 
     def fast(*arrays: Any) -> list[Any]:
         given = literals | dict(zip(inputs, arrays, strict=True))
-        return list(map(ir.conform, whole(*(given[x] for x in leaves)), results))
+        return list(map(ir.conform, whole(*(_varying(given[x], results) for x in leaves)), results))
 
     bind = functools.partial(
         fused_attention.bind,
@@ -150,6 +174,16 @@ def _replace(
         devices=shards.mesh.size if shards else 1,
     )
     editor.replace(results, editor.call(bind, *inputs, like=like))
+
+
+def _varying(array: Any, results: Sequence[ir.Value]) -> Any:
+    """In a `shard_map`, the gradient of an array that devices share would be summed over them.
+
+    The user's backward pass does that itself, afterwards.
+    """
+    axes = {axis for x in results for axis in x.aval.manual_axis_type.varying}
+    axes -= jax.typeof(array).manual_axis_type.varying
+    return jax.lax.pcast(array, tuple(sorted(axes, key=str)), to="varying") if axes else array
 
 
 def lower_fast(context: Any, *operands: Any, fast: Opaque, **_: Any) -> Any:

@@ -7,6 +7,7 @@ positions as names.
 
 import functools
 import heapq
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,8 +23,10 @@ from jaxopt_fuse._passes.attention.axes import (
     number_in,
     source_of,
 )
+from jaxopt_fuse._passes.attention.constants import as_choice
 
 MASKS = ("keep", "drop")
+NOTHING = "nothing"  # holds the position of a change that another one has taken over
 
 _MOST_CHANGES = 12
 _MOST_TERMS = 16
@@ -33,7 +36,7 @@ class Change(NamedTuple):
     """`op` is "mul", "div" or "add" with `operand`; a `CAST` to `detail`; or "keep" or "drop".
 
     The last two put the number `detail` where `operand` is false, or where it is true. If
-    `is_added`, they add it there.
+    `is_added`, they add it there. NaN stands for a fill that is not known.
     """
 
     op: str
@@ -60,7 +63,13 @@ def factor(array: Named) -> Polynomial:
     """An array that does not follow from the scores."""
     if (number := number_in(array.value)) is not None:
         return Polynomial.of(number)
+    if (mask := _as_zeroing(array)) is not None:
+        return indicator(*mask)
     source = source_of(array, "all")
+    if (node := source.value.node) is not None and node.op == "mul":
+        pair = [named(value, source.names) for value in node.inputs]
+        if any(map(_as_zeroing, pair)):
+            return factor(pair[0]) * factor(pair[1])
     if (node := source.value.node) is not None and node.op == "select_n" and len(node.inputs) == 3:
         condition, *cases = (named(value, source.names) for value in node.inputs)
         numbers = [number_in(case.value) for case in cases]
@@ -69,6 +78,12 @@ def factor(array: Named) -> Polynomial:
             return indicator(condition, kept) * factor(cases[kept])
     source = source if source.value.op == "dot_general" else source_of(array)
     return Polynomial.of(Symbol(source, source.present))
+
+
+def _as_zeroing(array: Named) -> tuple[Named, bool] | None:
+    """If `array` is zeros and ones: a boolean, and what that is at the ones."""
+    choice = as_choice(array)
+    return (choice[0], choice[2] == 1) if choice and {*choice[1:]} == {0, 1} else None
 
 
 def indicator(condition: Named, is_true: bool) -> Polynomial:
@@ -85,6 +100,7 @@ class Trail:
     mask: The indicator of the scores that are kept, if there is just one mask.
     sums_kept: Whether a sum over those alone was taken for one over all. The two are equal for a
       query that sees any key.
+    multiplies: Whether a mask was applied after the `exp` by a product, which keeps a NaN.
     """
 
     def __init__(self, product: Node, graph: Graph, order: Mapping[Node, int]) -> None:
@@ -96,7 +112,7 @@ class Trail:
         self.keys: Hashable = None
         self.softmax: tuple[Scores, Symbol] | None = None
         self.mask: Polynomial | None = None
-        self.sums_kept = False
+        self.sums_kept = self.multiplies = False
         pending, seen = [(order[product], product)], {product}
         while pending:
             _, node = heapq.heappop(pending)
@@ -186,7 +202,7 @@ class Trail:
             is_maximum = isinstance(others[0], Scores) and others[0].stage == "largest"
             if node.op == "eq":  # the derivative of a maximum, which has to cancel
                 return self._unknown(node, operands[0].present | operands[1].present)
-            is_own = is_maximum and first.stage == "changed" and others[0].exact == first.exact  # type: ignore[union-attr]
+            is_own = is_maximum and first.stage != "largest" and others[0].exact == first.exact  # type: ignore[union-attr]
             return first._replace(stage="shifted") if node.op == "sub" and is_own else None
         if node.op == CAST and is_float(node.outputs[0]):
             return first._replace(
@@ -195,8 +211,8 @@ class Trail:
         if first.stage == "largest":
             is_idle = node.op == "max" and -float("inf") in map(number_in, node.inputs)
             return first if is_idle else None
-        if first.stage == "shifted":
-            if node.op != "exp" or self.softmax is not None:
+        if first.stage == "shifted" and node.op == "exp":
+            if self.softmax is not None:
                 return None
             self.softmax = first, Symbol("exp", self.product.present)
             masks = [x for x in first.changes if x.op in MASKS]
@@ -206,6 +222,9 @@ class Trail:
         if node.op == "reduce_max" and len(summed := self._summed_names(node)) == 1:
             self.keys = summed[0] if self.keys is None else self.keys
             return first._replace(stage="largest") if summed[0] == self.keys is not None else None
+        # A softmax ignores an earlier shift, unless that moves what a mask or bias has hidden.
+        if first.stage == "shifted" and any(x.op not in ("mul", "div") for x in first.exact):
+            return None
         change = _change(node, meanings.index(first), operands)
         is_short = len(first.changes) < _MOST_CHANGES
         return Scores((*first.changes, change)) if change and is_short else None
@@ -237,6 +256,7 @@ class Trail:
         if node.op in ("sub", *ADDITIONS):
             return first + (-rest[0] if node.op == "sub" else rest[0])
         if node.op == "mul":
+            self.multiplies |= any(map(_as_zeroing, operands))
             return first * rest[0]
         return {"neg": -first, CAST: first}.get(node.op)
 
@@ -270,14 +290,13 @@ def _change(node: Node, position: int, operands: Sequence[Named]) -> Change | No
     """What `node` does to the scores, which are its operand at `position`."""
     if node.op == "select_n" and len(operands) == 3 and operands[0].value.dtype == bool:
         fill = number_in(operands[3 - position].value)
-        return (
-            None
-            if fill is None
-            else Change(("drop", "keep")[position - 1], source_of(operands[0]), fill)
-        )
+        fill = math.nan if fill is None else fill
+        return Change(("drop", "keep")[position - 1], source_of(operands[0]), fill)
     if len(operands) != 2 or (position and node.op in ("sub", "div")):
         return None
     other = source_of(operands[1 - position])
+    if node.op == "mul" and (mask := _as_zeroing(other)) is not None:
+        return Change("keep" if mask[1] else "drop", mask[0], 0.0)
     if node.op in ("mul", "div"):
         return None if other.present else Change(node.op, other)
     if node.op in ("sub", *ADDITIONS):

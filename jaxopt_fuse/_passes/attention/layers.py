@@ -5,12 +5,19 @@ loop, whose step now computes them again, as under `jax.checkpoint`.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Collection, Container, Sequence
 
 from jaxopt_fuse import _ir as ir
-from jaxopt_fuse._ir.primitives import ARITHMETIC, RELABELLING, VIEWS
+from jaxopt_fuse._ir.primitives import ARITHMETIC, CHEAP, REDUCTIONS, RELABELLING, VIEWS
 from jaxopt_fuse._passes.attention.follow import Trail
-from jaxopt_fuse._passes.attention.match import match, products_of_softmaxes
+from jaxopt_fuse._passes.attention.match import (
+    match,
+    products_of_softmaxes,
+    sources_of_scores,
+    sources_of_softmaxes,
+)
+from jaxopt_fuse._passes.attention.splitting import split_axes
 from jaxopt_fuse._scan.loop import Loop
 from jaxopt_fuse._scan.pairing import Pair, find_pairs
 from jaxopt_fuse._scan.recompute import recompute, stack_of
@@ -20,6 +27,7 @@ from jaxopt_fuse._scan.refusal import Refusal
 _SUNK = (
     ARITHMETIC | RELABELLING | VIEWS | {"broadcast_in_dim", "div", "iota", "rsqrt", "slice", "sqrt"}
 )
+_REMADE = CHEAP | REDUCTIONS | RELABELLING
 
 LAYERS = ("remat2", "scan")
 
@@ -30,6 +38,11 @@ def rewrite_layers(graph: ir.Graph, fuse: Fuse) -> ir.Graph:
     """`fuse` is given a body, or a scan's and its backward one's. It may return better ones."""
     editor = ir.Editor(graph)
     done: set[ir.Node] = set()
+
+    @functools.cache
+    def followed() -> set[ir.Value]:
+        order = {node: n for n, node in enumerate(graph.nodes)}
+        return {x for y in products_of_softmaxes(graph) for x in Trail(y, graph, order).meanings}
 
     def replace(loops: Sequence[Loop]) -> None:
         done.update(loop.node for loop in loops)
@@ -48,12 +61,15 @@ def rewrite_layers(graph: ir.Graph, fuse: Fuse) -> ir.Graph:
         if loops := _without_stored_scores(pair, graph):
             replace(loops)
     for node in graph.nodes:
-        if node.op not in LAYERS or node in done or node.effects or not _may_attend(node):
+        if node.op not in LAYERS or node in done or node.effects:
+            continue
+        saved = _saved_scores(node, followed()) if node.op == "remat2" else set()
+        if not saved and not _may_attend(node):
             continue
         if node.op == "scan":
             replace([Loop.of(node, graph, False)])
             continue
-        inputs, body = _sink(node.inputs, ir.bodies(node)[0], graph)
+        inputs, body = _sink(node.inputs, ir.bodies(node)[0], graph, saved)
         for fused in fuse([body]) or ():
             editor.replace(node.outputs, ir.call_remat(editor, node, fused, inputs))
     return editor.finish()
@@ -65,6 +81,45 @@ def _may_attend(node: ir.Node) -> bool:
     )
 
 
+def _saved_scores(checkpoint: ir.Node, followed: set[ir.Value]) -> set[ir.Value]:
+    """Its operands that its policy saved and are scores or weights, and all that makes them."""
+    ports = set(sources_of_softmaxes(body := ir.bodies(checkpoint)[0]))
+    operands = set(checkpoint.inputs)
+    found = _between(operands, lambda x: x not in followed)
+    for x, port in zip(checkpoint.inputs, body.inputs, strict=True):
+        sources = {*sources_of_scores([x], x.size)} if port in ports else set()
+        if any(map(_is_batched_product, sources)):
+            found.update(x for x in sources if x.op in _REMADE or _is_batched_product(x))
+    return found | _made_again(found, operands)
+
+
+def _is_batched_product(value: ir.Value) -> bool:
+    node = value.node
+    return bool(node and node.op == "dot_general" and node.params["dimension_numbers"][1][0])
+
+
+def _made_again(scores: set[ir.Value], held: Container[ir.Value]) -> set[ir.Value]:
+    """What makes the operands of the products among `scores` from the values `held`, if cheap.
+
+    A checkpoint's backward pass remakes the queries and keys from these, and its scores have to
+    be the product of the very same.
+    """
+
+    def stops(value: ir.Value) -> bool:
+        return value in held or value.op not in _REMADE
+
+    found: set[ir.Value] = set()
+    for operand in {x for y in scores if y.node and _is_batched_product(y) for x in y.node.inputs}:
+        if all(x in held or isinstance(x, ir.Constant) for x in ir.frontier([operand], stops)):
+            found |= _between([operand], stops)
+    return found
+
+
+def _between(wanted: Collection[ir.Value], stops: Callable[[ir.Value], bool]) -> set[ir.Value]:
+    """The values from `wanted` back to their frontier, which is left out."""
+    return {x for node in ir.ancestors(wanted, {*ir.frontier(wanted, stops)}) for x in node.outputs}
+
+
 def _without_stored_scores(pair: Pair, graph: ir.Graph) -> list[Loop]:
     """Both loops, with only what the scores are made from passed between them; or neither."""
     scans = (pair.forward, *pair.backwards)
@@ -74,11 +129,16 @@ def _without_stored_scores(pair: Pair, graph: ir.Graph) -> list[Loop]:
     if not _may_attend(forward.node):
         return []
     forward = _with_masks_inside(forward, graph)
-    body = forward.body
-    followed = set(_scores_and_weights(body))
+    body = split_axes(forward.body)
+    forward = dataclasses.replace(forward, body=body)
+    followed = scores_and_weights(body)
     inside = dict(zip(forward.ys, forward.step_ys, strict=True))
     if not any(inside[y] in followed for y in pair.residuals):
         return []
+
+    invariant = {x for node in body.nodes for x in node.inputs} - forward.varying
+    held = {*inside.values(), *forward.step_xs, *invariant}
+    followed |= _made_again(followed, held)
 
     def is_redone(value: ir.Value) -> bool:
         return value in followed or _is_made_from_less(value) or value not in forward.varying
@@ -98,14 +158,27 @@ def _without_stored_scores(pair: Pair, graph: ir.Graph) -> list[Loop]:
     return [lean, recompute(backward, dropped, recipe, list(forward.consts), sources)]
 
 
-def _scores_and_weights(body: ir.Graph) -> Iterator[ir.Value]:
+def scores_and_weights(body: ir.Graph) -> set[ir.Value]:
     """Of each attention in `body` that is held back by their being read."""
     order = {node: n for n, node in enumerate(body.nodes)}
+    followed: set[ir.Value] = set()
     for product in products_of_softmaxes(body):
         try:
             match(product, body, order)
         except Refusal as reason:
-            yield from Trail(product, body, order).meanings if reason.code == "weights-read" else ()
+            if reason.code == "weights-read":
+                followed.update(Trail(product, body, order).meanings)
+    for node in body.nodes if followed else ():
+        if node.op in CHEAP and not followed.isdisjoint(node.inputs):
+            followed.update(node.outputs)
+    return followed
+
+
+def is_mask_of(value: ir.Value, given: Container[ir.Value]) -> bool:
+    """Whether cheap operations make `value` from constants and smaller arrays among `given`."""
+    sources = ir.frontier([value], lambda x: x.op not in _SUNK)
+    is_given = all(x in given or isinstance(x, ir.Constant) for x in sources)
+    return is_given and _is_made_from_less(value)
 
 
 def _is_made_from_less(value: ir.Value) -> bool:
@@ -124,11 +197,14 @@ def _with_masks_inside(loop: Loop, graph: ir.Graph) -> Loop:
 
 
 def _sink(
-    operands: Sequence[ir.Value], body: ir.Graph, graph: ir.Graph
+    operands: Sequence[ir.Value], body: ir.Graph, graph: ir.Graph, remade: Container[ir.Value] = ()
 ) -> tuple[list[ir.Value], ir.Graph]:
-    """Others for the first `operands` of `body`, and a body that makes the masks among them."""
+    """Others for the first `operands` of `body`, and a body that makes the masks and `remade`."""
     sunk = [x for x in operands if isinstance(x, ir.Constant) or _is_made_from_less(x)]
     reached = ir.frontier(sunk, lambda x: x.op not in _SUNK)
+    scores = [x for x in operands if x in remade]
+    reached += ir.frontier(scores, lambda x: x not in remade and not _is_made_from_less(x))
+    sunk += scores
     outer = [*(x for x in operands if x not in sunk), *reached]
     ports = {x: ir.Value(x.aval) for x in outer if not isinstance(x, ir.Constant)}
     rest = body.inputs[len(operands) :]

@@ -1,7 +1,7 @@
 """Proves that all that reads some scores is attention, or is the derivative of that attention."""
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir.primitives import ADDITIONS, RANDOM
@@ -15,10 +15,10 @@ from jaxopt_fuse._passes.attention.axes import (
     names_of_operands,
     source_of,
 )
-from jaxopt_fuse._passes.attention.follow import MASKS, Change, Trail, factor, indicator
+from jaxopt_fuse._passes.attention.follow import MASKS, Change, Scores, Trail, factor, indicator
 from jaxopt_fuse._scan.refusal import Refusal
 
-_ON_THE_WAY = {*ADDITIONS, CAST, "div", "mul", "select_n", "sub"}
+_ON_THE_WAY = {*ADDITIONS, CAST, "div", "mul", "reshape", "select_n", "sub"}
 _FARTHEST = 24  # nodes between a product and its `exp`
 
 Role = str | int
@@ -31,6 +31,7 @@ class Match:
     results: Each is the "output", or the gradient of one of the first three operands, or of the
       operand of the change at some position.
     masks_weights: Whether the weights are set to zero where the scores were hidden.
+    multiplies: Whether that may be by a product.
     """
 
     product: ir.Node
@@ -41,6 +42,7 @@ class Match:
     results: list[tuple[Role, Named]] = dataclasses.field(default_factory=list)
     weights_dtype: object = None
     masks_weights: bool | None = None
+    multiplies: bool = False
 
     def take(self, role: str, array: Named) -> bool:
         """Whether `array` is the operand of that role, or the first that could be."""
@@ -51,15 +53,23 @@ class Match:
 
 def products_of_softmaxes(graph: ir.Graph) -> Iterator[ir.Node]:
     """The products that may be the scores of some `exp`."""
-    found: dict[ir.Node, None] = {}
-    for exp in (node for node in graph.nodes if _is_exp(node) and node.outputs[0].ndim > 1):
-        level = {exp}
-        for _ in range(_FARTHEST):
-            inputs = (x for node in level for x in node.inputs if x.size == exp.outputs[0].size)
-            level = {x.node for x in inputs if x.node is not None}
-            found.update(dict.fromkeys(node for node in level if node.op == "dot_general"))
-            level = {x for x in level if x.op in _ON_THE_WAY or moved_axes(x) is not None}
+    found = {x.node for x in sources_of_softmaxes(graph) if x.op == "dot_general"}
     return (node for node in graph.nodes if node in found)
+
+
+def sources_of_softmaxes(graph: ir.Graph) -> Iterator[ir.Value]:
+    for exp in (node for node in graph.nodes if _is_exp(node) and node.outputs[0].ndim > 1):
+        yield from sources_of_scores(exp.inputs, exp.outputs[0].size)
+
+
+def sources_of_scores(values: Iterable[ir.Value], size: int) -> Iterator[ir.Value]:
+    """Those of `values` that have that `size`, and all that they may be with masks and scales."""
+    for _ in range(_FARTHEST):
+        level = {x for x in values if x.size == size}
+        yield from level
+        nodes = (x.node for x in level if x.node is not None)
+        passed = (x for x in nodes if x.op in _ON_THE_WAY or moved_axes(x) is not None)
+        values = [x for node in passed for x in node.inputs]
 
 
 def _is_exp(node: ir.Node) -> bool:
@@ -80,6 +90,7 @@ def match(product: ir.Node, graph: ir.Graph, order: Mapping[ir.Node, int]) -> Ma
     if key.present - query.present != {trail.keys} or query.present <= key.present:
         return None
     found = Match(product, trail.product, trail.keys, trail.softmax[0].changes, {})
+    found.multiplies = trail.multiplies
     found.take("query", query)
     found.take("key", key)
     proof = _Proof(found, trail, trail.softmax[1])
@@ -88,7 +99,8 @@ def match(product: ir.Node, graph: ir.Graph, order: Mapping[ir.Node, int]) -> Ma
         return None
     if any(node.op in RANDOM for node in ir.ancestors(proof.altered)):
         raise Refusal("dropout", "its weights have dropout, whose random stream would change")
-    if unproven or not graph.returned.isdisjoint(trail.meanings):
+    unproven = [node for node in unproven if not proof.explains_as_bias(node.inputs)]
+    if unproven or not proof.explains_as_bias(graph.outputs):
         reader = f"a {unproven[0].op}" if unproven else "the caller"
         raise Refusal("weights-read", f"its scores or weights are also read by {reader}")
     if trail.sums_kept and not found.masks_weights:
@@ -154,11 +166,28 @@ class _Proof:
     def _explains_sum(self, node: ir.Node, array: Named, meaning: Polynomial) -> bool:
         """The gradient of a bias that was broadcast."""
         names = [x for axis, x in enumerate(array.names) if axis not in node.params["axes"]]
-        result, changes = named(node.outputs[0], names), self.found.changes
+        return self._take_as_bias(named(node.outputs[0], names), meaning)
+
+    def explains_as_bias(self, values: Sequence[ir.Value]) -> bool:
+        """Whether `values` follow from the scores only by the gradient of a bias of their shape."""
+        meanings = self.trail.meanings
+
+        def stops(value: ir.Value) -> bool:
+            if not isinstance(meaning := meanings.get(value), Polynomial):
+                return True
+            array = Named(value, self.trail.names[value])
+            return array.present == self.found.scores.present and self._take_as_bias(array, meaning)
+
+        reached = ir.frontier((x for x in values if x in meanings), stops)
+        return not any(isinstance(meanings.get(x), Scores) for x in reached)
+
+    def _take_as_bias(self, result: Named, meaning: Polynomial) -> bool:
+        changes = self.found.changes
         for position, (op, operand, sign, _) in enumerate(changes):
             is_bias = op == "add" and operand is not None and operand.present == result.present
             if is_bias and sign == 1 and self._is_gradient(meaning, changes[position + 1 :]):
-                self.found.results.append((position, result))
+                if (position, result) not in self.found.results:
+                    self.found.results.append((position, result))
                 return True
         return False
 

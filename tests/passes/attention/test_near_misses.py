@@ -110,6 +110,7 @@ def shifted_by(shift, scores):
         {"softmax": lambda x: shifted_by((9 * x).max(-1, keepdims=True), x)},
         {"softmax": lambda x: 2 * jax.nn.softmax(x)},
         {"change": jnp.tanh},
+        {"change": lambda x: x * jnp.tri(STEPS, dtype=HALF)},
         {"change": lambda x: x * np.arange(STEPS).astype(HALF)},
         {"change": lambda x: jnp.where(np.eye(STEPS, dtype=bool), -5, x)},
         {"change": lambda x: -jnp.where(np.eye(STEPS, dtype=bool), -1e9, x) * 1},
@@ -176,3 +177,19 @@ def test_a_classifier_gets_no_verdict():
 @pytest.mark.parametrize("target", ["cpu", "gpu", "sm_75"])
 def test_only_a_card_with_cudnns_attention_gets_it(target):
     assert not rewrite(attend, *operands(), target=target, passes=("attention",)).decisions
+
+
+def test_an_output_that_is_returned_in_float32():
+    fun = lambda q, k, v: jax.nn.softmax((q @ k.mT).astype(jnp.float32)) @ v
+    assert codes(fun) == ["full-precision"]
+
+
+def test_a_fill_that_is_an_argument():
+    fun = lambda q, k, v, fill: attend(q, k, v, lambda x: jnp.where(np.tri(STEPS), x, fill))
+    assert codes(with_gradients(fun), *operands(), HALF(-1e9)) == ["mask-too-weak"]
+
+
+def test_a_product_that_keeps_the_nan_of_an_empty_row():
+    softmax = lambda mask, x: jax.nn.softmax(jnp.where(mask, x, -jnp.inf)) * mask
+    fun = lambda q, k, v, mask: attend(q, k, v, softmax=functools.partial(softmax, mask))
+    assert codes(fun, *operands(), normal(STEPS, STEPS) > 0) == ["weights-read"]

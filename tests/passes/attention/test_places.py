@@ -143,6 +143,24 @@ def test_inside_a_shard_map():
 
 
 @needs_devices
+def test_what_devices_share_in_a_shard_map_has_its_gradient_summed_once():
+    mesh = placed(AxisType.Auto, (2, 1), P(), VALID).sharding.mesh
+    fun = with_gradients(lambda q, k, v, b: attend(q, k, v, lambda x: x + b), (1, 3))
+    specs = {"in_specs": (P(None, "a"), P(), P(), P()), "out_specs": (P(), P(None, "a"))}
+    check(jax.shard_map(fun, mesh=mesh, **specs), *operands(), normal(HEADS, 1, STEPS, dtype=HALF))
+
+
+@needs_devices
+def test_a_gradient_that_is_taken_around_a_shard_map():
+    mesh = placed(AxisType.Auto, (2, 1), P(), VALID).sharding.mesh
+    causal = lambda x: jnp.where(jnp.tri(STEPS, dtype=bool), x, -1e9)
+    specs = {"mesh": mesh, "in_specs": P("a"), "out_specs": P("a")}
+    fun = with_gradients(jax.shard_map(functools.partial(attend, change=causal), **specs))
+    assert "array" not in check(fun, *operands())
+    assert set(planned(fun, *operands(dtype=np.float32)).codes) == {"full-precision"}
+
+
+@needs_devices
 @KINDS
 @pytest.mark.parametrize(
     ("shape", "spec"), [((2, 1), P("a")), ((2, 2), P("a", None, "b"))], ids=str
@@ -178,3 +196,17 @@ def test_split_steps_are_left_to_xla(kind):
     q, *rest = operands()
     args = placed(kind, (2, 1), P(None, "a"), q), *placed(kind, (2, 1), P(), rest)
     assert verdicts(attend, *args) == ["partitioned"]
+
+
+@pytest.mark.parametrize(("saved", "in_scan"), [("dots", True), ("everything", False)])
+def test_a_checkpoint_that_saves_scores(saved, in_scan):
+    def layer(q, k, v):
+        return residual(jnp.sin(q @ np.eye(SIZE, dtype=HALF)) / 2, -k, v)
+
+    layer = jax.checkpoint(layer, policy=getattr(jax.checkpoint_policies, f"{saved}_saveable"))
+    model, *args = stacked(layer) if in_scan else (layer, *operands())
+    fun = with_gradients(lambda *args: model(*args)[0])
+    result = planned(fun, *args)
+    assert set(result.codes) == {"fused-attention"} and not stacks_scores(result.graph)
+    if in_scan:
+        assert_as_accurate(result.fun, fun, args)

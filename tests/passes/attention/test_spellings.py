@@ -257,3 +257,45 @@ def test_an_export_holds_the_attention_as_written():
     assert "fused_attention" in str(fun.trace(*operands()).jaxpr)
     text = jax.export.export(fun, platforms=["cuda"])(*operands()).mlir_module()
     assert "cudnn" not in text and "stablehlo.exponential" in text
+
+
+def test_empty_rows_overflow_nothing_in_float16(monkeypatch):
+    call = fused._call
+    widened = lambda *args: call(*(x.astype(jnp.float32) for x in args[:3]), *args[3:])
+    monkeypatch.setattr(fused, "_call", lambda *args: widened(*args).astype(jnp.float16))
+    hide = lambda mask, x: x.astype(jnp.float32) + jnp.where(mask, 0, -1e30)
+    fun = lambda q, k, v, mask: attend(q, k, v, functools.partial(hide, mask))
+    q, k, v = operands(dtype=jnp.float16)
+    check(with_gradients(fun, (0,)), q / 30, k * 30, v * 300, PAIRS)
+
+
+def test_float32_weights_whose_output_is_rounded_after_a_transpose():
+    fun = functools.partial(nn.dot_product_attention, force_fp32_for_softmax=True)
+    assert planned(lambda *args: fun(*args).astype(HALF), *operands()).codes == ["fused-attention"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda x: -1e4, lambda x: -jnp.ones_like(x) * 1e9, None],
+    ids=["rounded", "made", "held"],
+)
+def test_fills_that_are_no_exact_literal(make):
+    held = jnp.array(-1e9, HALF)
+    hide = lambda x: jnp.where(CAUSAL, x, make(x) if make else held)
+    fun = with_gradients(functools.partial(attend, change=hide))
+    assert planned(fun, *operands()).codes == ["fused-attention"]
+
+
+def test_scores_that_are_shifted_early_and_multiplied_by_their_mask():
+    def softmax(mask, x):
+        x -= lax.stop_gradient(x.max(-1, keepdims=True))
+        return jax.nn.softmax(x * mask - 1e10 * (1 - mask.astype(x.dtype))) * mask
+
+    fun = lambda q, k, v, mask: attend(q, k, v, softmax=functools.partial(softmax, mask))
+    check(with_gradients(fun), *operands(), PAIRS)
+
+
+def test_a_learned_bias_over_a_batch_of_one():
+    fun = lambda q, k, v, bias: jax.nn.softmax(q @ k.mT / 4 + 2 * bias) @ v
+    qkv = (x[:1].swapaxes(1, 2) for x in operands())
+    check(with_gradients(fun, (0, 3)), *qkv, normal(1, HEADS, STEPS, STEPS, dtype=HALF))
