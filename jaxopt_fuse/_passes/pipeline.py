@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from jaxopt_fuse._ir import Graph, may_be_partitioned, verify, walk
+from jaxopt_fuse._passes.limits import why_too_large
 from jaxopt_fuse._passes.record import Context, UserError
 
 Pass = Callable[[Graph, Context], Graph]
@@ -35,10 +36,14 @@ def check_passes(passes: Iterable[str]) -> tuple[str, ...]:
 
 def optimize(graph: Graph, passes: Collection[str], context: Context) -> Graph:
     """Run the named passes on `graph`, adding their decisions to `context.decisions`."""
+    whole = dataclasses.replace(context, pass_name="all")
     if _has_symbolic_shapes(graph):
-        dataclasses.replace(context, pass_name="all").declined(
-            None, "symbolic-shapes", "some shapes are symbolic"
-        )
+        whole.declined(None, "symbolic-shapes", "some shapes are symbolic")
+        return graph
+    if passes and (reason := why_too_large(graph)):
+        whole.declined(None, reason.code, f"left the step as it is: {reason}")
+        passes = ()  # but a memory budget is still met, since the step may not run without it
+    if not passes and context.memory_budget is None:
         return graph
     context = dataclasses.replace(
         context, auto_sharded=context.auto_sharded or _is_auto_sharded(graph), passes=passes
