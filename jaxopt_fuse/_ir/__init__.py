@@ -13,10 +13,10 @@ from jaxopt_fuse._ir.analysis import (
 )
 from jaxopt_fuse._ir.bodies import Scan, bodies, body, call_remat, open_calls, rewrite_bodies, walk
 from jaxopt_fuse._ir.editor import Editor
-from jaxopt_fuse._ir.emit import bind, conform, emit
+from jaxopt_fuse._ir.emit import bind, conform, emit, replay
 from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value, is_float, literal, nbytes
 from jaxopt_fuse._ir.history import history
-from jaxopt_fuse._ir.lending import closed_over, collecting_constants, release
+from jaxopt_fuse._ir.lending import closed_over, collecting_constants, reads_all, release
 from jaxopt_fuse._ir.source import is_written_by_user, source_line
 from jaxopt_fuse._ir.trace import is_tracing, read, trace
 from jaxopt_fuse._ir.verify import verify, verify_rewrite
@@ -51,7 +51,9 @@ __all__ = [
     "nbytes",
     "open_calls",
     "read",
+    "reads_all",
     "release",
+    "replay",
     "rewrite_bodies",
     "rounds",
     "source_line",

@@ -8,6 +8,7 @@ from jax import lax
 from jax.extend import source_info_util
 
 from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value
+from jaxopt_fuse._ir.versions import open_jaxpr
 
 
 def bind(node: Node, *operands: Any) -> Sequence[Any]:
@@ -32,6 +33,11 @@ def emit(graph: Graph, *arguments: Any) -> list[Any]:
         for value, array in zip(node.outputs, results, strict=True):
             arrays.setdefault(value, array)  # a subgraph may be given one of a node's results
     return [look_up(value) for value in graph.outputs]
+
+
+def replay(jaxpr: Any, *arguments: Any) -> list[Any]:
+    """Run a jaxpr as it was traced, with its nested calls and its repeated operations."""
+    return jax.core.eval_jaxpr(*open_jaxpr(jaxpr), *arguments)
 
 
 def conform(array: Any, value: Value) -> Any:

@@ -9,12 +9,18 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxopt_fuse._ir.graph import Constant, Graph, new_constants
+from jaxopt_fuse._ir.versions import open_jaxpr
 
 
 def closed_over(graph: Graph) -> list[Any]:
     """The arrays and numbers that emitting `graph` hands to JAX."""
     used = [*(value for node in graph.nodes for value in node.inputs), *graph.outputs]
     return [value.data for value in dict.fromkeys(used) if isinstance(value, Constant)]
+
+
+def reads_all(graph: Graph, jaxpr: Any) -> bool:
+    """Whether `graph`, which has no dead code, closes over each array that `jaxpr` does."""
+    return set(map(id, open_jaxpr(jaxpr)[1])) <= set(map(id, closed_over(graph)))
 
 
 @contextlib.contextmanager

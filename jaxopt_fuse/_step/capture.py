@@ -52,6 +52,7 @@ class Capture:
       inputs: The leaves of all arguments, unpacked.
       arguments: Where each argument is among `inputs`.
       layouts: The layout of each `Packed` argument, by the position of its first leaf in `inputs`.
+      jaxpr: What `graph` was read from. Its first outputs are those of `graph`.
     """
 
     graph: Graph
@@ -60,6 +61,7 @@ class Capture:
     layouts: dict[int, Layout]
     outputs: Sequence[Any]
     result: Part
+    jaxpr: Any = None
 
     def same_types(self, argument: Part, start: int) -> bool:
         """Whether the result's leaves from `start` on are typed like those of `argument`."""
@@ -101,7 +103,8 @@ def capture(fun: Callable[..., Any], call: Arguments, signature: Signature) -> C
         calls.append(_call_on_plain_trees(fun, given, signature))
         return calls[0].number_tracers(jax.tree.leaves(given.values()))
 
-    graph = read(jax.make_jaxpr(traced)(*call.args, **call.kwargs))
+    jaxpr = jax.make_jaxpr(traced)(*call.args, **call.kwargs)
+    graph = read(jaxpr)
     values = (*graph.inputs, *graph.outputs)
     (seen,) = calls
     inputs, outputs = (
@@ -116,6 +119,7 @@ def capture(fun: Callable[..., Any], call: Arguments, signature: Signature) -> C
         find_layouts(call),
         outputs,
         Part(0, seen.result),
+        jaxpr,
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef
 
-from jaxopt_fuse._ir import Editor, Graph, Value, emit
+from jaxopt_fuse._ir import Editor, Graph, Value, emit, reads_all, replay
 from jaxopt_fuse._packing.layout import Layout
 from jaxopt_fuse._passes.pipeline import optimize
 from jaxopt_fuse._passes.record import Context, Decision
@@ -28,6 +28,7 @@ class Plan:
     graph: The same after the passes.
     result: The structure of the result, with static leaves hidden.
     reuse: Which buffers a call could reuse; None if nobody asked.
+    as_written: The jaxpr of the user's function, if `graph` is no more than a reading of it.
     """
 
     original: Graph
@@ -36,9 +37,16 @@ class Plan:
     has_hidden_results: bool
     decisions: list[Decision]
     reuse: Reuse | None
+    as_written: Any
 
     def run(self, call: Arguments, evaluate: Callable[..., Any] = emit) -> Any:
         return self.result.unflatten(evaluate(self.graph, *jax.tree.leaves(call.values())))
+
+    def stage(self, call: Arguments) -> Any:
+        """`run` as a whole program. If no pass changed it, that is the program of `jax.jit`."""
+        if self.as_written is None:
+            return self.run(call)
+        return self.run(call, lambda graph, *x: replay(self.as_written, *x)[: len(graph.outputs)])
 
 
 def make_plan(
@@ -64,7 +72,9 @@ def make_plan(
     reuse = find_reuse(state, call, graph, result) if state and donate else None
     has_statics = not all(isinstance(leaf, Value) for leaf in captured.outputs)
     has_hidden = has_statics or holds_new(result.unflatten(graph.outputs))
-    return Plan(original, graph, result, has_hidden, context.decisions, reuse)
+    is_unchanged = graph is captured.graph and not captured.layouts
+    as_written = captured.jaxpr if is_unchanged and reads_all(graph, captured.jaxpr) else None
+    return Plan(original, graph, result, has_hidden, context.decisions, reuse, as_written)
 
 
 def _pack_result(captured: Capture, layouts: dict[Part, Layout]) -> tuple[Graph, PyTreeDef]:

@@ -70,6 +70,7 @@ class Cache:
 
     def __init__(self, step: Step, *, donate: bool) -> None:
         self._step = step
+        self._is_outermost = donate
         self._donate = donate and step.options.donates_automatically
         self._local = threading.local()
         self._latest = _Variant()
@@ -157,7 +158,8 @@ class Cache:
             if needed != variant:
                 raise _Redirect(needed)
             cache.has_hidden_results |= plan.has_hidden_results
-            return plan.run(step.hide_static_arguments(call))
+            run = plan.stage if cache._is_outermost else plan.run
+            return run(step.hide_static_arguments(call))
 
         options = dict(step.options.jax_options)
         if variant.convention is not None:
