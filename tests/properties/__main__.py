@@ -1,61 +1,81 @@
-"""Checks many generated programs, printing each seed that fails and going on.
+"""Checks many generated programs on JAX's default device, printing each that fails and going on.
 
-python -m tests.properties --first 1000 --count 5000
-python -m tests.properties --first 1234 --count 1 --traceback
+python -m tests.properties --first 1000 --count 5000 --jobs 16 --seconds 540
+python -m tests.properties --kind step --first 1234 --count 1 --traceback
 """
 
 import argparse
 import collections
+import contextlib
+import math
+import os
 import sys
-import time
-import traceback
 
-import jax
+from tests.properties.workers import run_all
 
-from tests.properties.check import check
-from tests.properties.programs import generate
-
-_CLEAR_EVERY = 50  # each compiled program holds memory mappings, and a process has only so many
+# The kind of each seed, in turn. The length shares no factor with the cycles of `programs`.
+MIX = (*["step"] * 5, "card", "card", "kernel", "kernel", "total", "attention")
 
 
-def is_valid(program):
-    try:
-        jax.jit(program.outside(program.fun)).lower(*program.args)
-    except Exception:
-        return False
-    return True
+def main(argv=None):
+    parser = _parser()
+    options = parser.parse_args(argv)
+    if min(options.count, options.jobs, options.seconds, options.patience) <= 0:
+        parser.error("--count, --jobs, --seconds and --patience must be positive")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share a GPU
+    seeds = range(options.first, options.first + options.count)
+    tasks = [(options.kind or MIX[seed % len(MIX)], seed) for seed in seeds]
+    limits = options.jobs, options.patience, options.seconds
+    outcomes = []
+    with contextlib.suppress(KeyboardInterrupt):
+        for outcome in run_all("tests.properties.kinds:run", tasks, *limits):
+            outcomes.append(outcome)
+            if outcome.failure:
+                text = (options.traceback and outcome.details) or outcome.failure
+                print(f"{_named(outcome.task)}: {text}", flush=True)
+    print(summary(tasks, outcomes))
+    return 1 if not outcomes or any(outcome.failure for outcome in outcomes) else 0
 
 
-def main():
+def summary(tasks, outcomes):
+    fired, seconds = collections.Counter(), collections.defaultdict(list)
+    for outcome in outcomes:
+        if not outcome.failure:
+            fired.update(outcome.result[0])
+            seconds[outcome.task[0]].append(outcome.result[1])
+    failed = [_named(outcome.task) for outcome in outcomes if outcome.failure]
+    left = sorted(seed for _, seed in set(tasks) - {outcome.task for outcome in outcomes})
+    lines = [f"{len(outcomes)} programs ran, and {len(failed)} failed."]
+    lines += [
+        f"{len(each):8} of kind {kind} passed, in {sum(each) / len(each):.2f} CPU seconds each"
+        for kind, each in sorted(seconds.items())
+    ]
+    lines += ["Programs that each pass, and each of its rewrites and back ends, acted on:"]
+    lines += [f"{count:8} {name}" for name, count in sorted(fired.items())]
+    lines += [f"Stopped early. Go on with --first {left[0]}."] if left else []
+    return "\n".join(lines + [f"Failed: {name}" for name in failed])
+
+
+def _named(task):
+    """The options that run it again."""
+    return "--kind {} --first {} --count 1".format(*task)
+
+
+def _parser():
     parser = argparse.ArgumentParser(
         prog="python -m tests.properties",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=5000, help="how many programs")
-    parser.add_argument("--traceback", action="store_true", help="print each failure in full")
-    options = parser.parse_args()
-
-    fired, failed = collections.Counter(), []
-    for seed in range(options.first, options.first + options.count):
-        try:
-            fired.update(check(generate(seed)))
-        except Exception as error:
-            if not is_valid(generate(seed)):
-                print(f"seed {seed}: skipped, since plain JAX cannot trace it either")
-                continue
-            failed.append(seed)
-            summary = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-            print(f"seed {seed}: {traceback.format_exc() if options.traceback else summary}")
-            sys.stdout.flush()
-        if seed % _CLEAR_EVERY == 0:
-            jax.clear_caches()
-    print(
-        f"{options.count} programs from seed {options.first} in {time.process_time():.0f} CPU "
-        f"seconds; rewritten by each pass: {dict(sorted(fired.items()))}; failed: {failed}"
-    )
-    return 1 if failed else 0
+    add = parser.add_argument
+    add("--first", type=int, default=0, help="the first seed")
+    add("--count", type=int, default=5000, help="how many programs")
+    add("--kind", choices=sorted(set(MIX)), help="only this kind, in place of a mix of all")
+    add("--jobs", type=int, default=1, metavar="N", help="how many processes")
+    add("--seconds", type=float, default=math.inf, help="stop and report after this long")
+    add("--patience", type=float, default=300, help="seconds until a program counts as hung")
+    add("--traceback", action="store_true", help="print each failure in full")
+    return parser
 
 
 if __name__ == "__main__":

@@ -19,6 +19,9 @@ from tests.properties.agreement import assert_same_maths
 from tests.properties.arithmetic import EFFECTS
 from tests.properties.programs import gradient, unchanged
 
+# What a kernel's verdict says of each way to map a row to the card. The first that matches counts.
+_MAPPINGS = {"on the chip": "by-team", "threads": "by-group", "": "by-thread"}
+
 
 def _is_known(option, value):
     try:
@@ -47,8 +50,8 @@ def small_loops_rewritten():
         yield
 
 
-def check(program):
-    """Raise if the two differ on `program`. Returns the names of the passes that changed it."""
+def check(program, platform="cpu"):
+    """Raise if the two differ on `program`. Returns what `watching_passes` saw."""
     plain = jax.jit(program.outside(program.fun), compiler_options=quickly())
 
     def theirs(*args):
@@ -59,9 +62,9 @@ def check(program):
             return theirs(*args)
 
     with (
-        jax.default_device(jax.devices("cpu")[0]),
+        jax.default_device(jax.devices(platform)[0]),
         small_loops_rewritten(),
-        _watching_passes() as fired,
+        watching_passes() as fired,
     ):
         # A pass may drop the unread part of a result. A gradient taken afterwards then has a plain
         # zero there, where JAX would have multiplied a zero by a NaN.
@@ -75,7 +78,7 @@ def passes_that_fire(program):
     """What `check` would return, from a trace alone. A budget in bytes would take compiling."""
     first, *others = program.args
     program = dataclasses.replace(program, memory_budget=program.memory_budget and "sqrt")
-    with small_loops_rewritten(), _watching_passes() as fired:
+    with small_loops_rewritten(), watching_passes() as fired:
         _compile(program).trace(_pack(program.pack, first), *others)
     return fired
 
@@ -151,13 +154,15 @@ def _with_effects(fun, args):
 
 
 @contextlib.contextmanager
-def _watching_passes():
-    """Yields the passes that apply a rewrite. One that fails raises, instead of being skipped."""
+def watching_passes():
+    """Yields a set that gains "pass" and "pass/code" for each rewrite. A failing pass raises."""
     fired, applied = set(), Context.applied
 
-    def note(context, node, code, *details):
-        fired.add(context.pass_name)
-        applied(context, node, code, *details)
+    def note(context, node, code, message, *details):
+        fired.update([context.pass_name, f"{context.pass_name}/{code}"])
+        if code == "one-kernel":
+            fired.add(f"kernels/{next(x for text, x in _MAPPINGS.items() if text in message)}")
+        applied(context, node, code, message, *details)
 
     with mock.patch.object(Context, "applied", note), warnings.catch_warnings():
         warnings.filterwarnings("error", "jaxopt_fuse skipped|Some donated buffers")
