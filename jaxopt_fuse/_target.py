@@ -44,6 +44,7 @@ class Target:
       launches_kernels: Whether a kernel more costs as much as `launch_bytes` of wasted work.
       splits_sums: Whether XLA shares a sum out among processors, with a buffer for the shares.
       allocates_eagerly: Whether XLA runs each operation as soon as its operands exist.
+      shares_host_memory: Whether NumPy can read its arrays where they lie.
       keeps_barriers: Whether an `optimization_barrier` stops XLA from fusing.
       has_mixed_matmul: Whether half-precision operands of any layout can give a float32 product.
       tiny_loop: Up to this size, the operations around a thinned loop cost more than it saves.
@@ -73,6 +74,7 @@ class Target:
     launches_kernels: bool = True
     splits_sums: bool = False
     allocates_eagerly: bool = False
+    shares_host_memory: bool = False
     keeps_barriers: bool = True
     has_mixed_matmul: bool = True
     tiny_loop: LoopSize = LoopSize(rows=2, length=16, reads=2**16)  # noqa: RUF009
@@ -95,6 +97,7 @@ CPU = Target(
     kernel_seconds=1e-6,
     launches_kernels=False,
     allocates_eagerly=True,
+    shares_host_memory=True,
     keeps_barriers=False,
     has_mixed_matmul=False,
     cached_rows=16,

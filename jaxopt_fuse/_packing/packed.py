@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import collections
 import functools
-import itertools
 import math
 import sys
 from collections.abc import Iterable, Sequence
@@ -13,16 +11,14 @@ from typing import Any
 import jax
 
 from jaxopt_fuse._host.warn import is_called_by, package_of, warn_caller
-from jaxopt_fuse._ir import is_tracing, may_be_partitioned
+from jaxopt_fuse._ir import may_be_partitioned
 from jaxopt_fuse._packing import flat, serialization
 from jaxopt_fuse._packing.buffers import copy_leaf, in_own_memory, require_alive, reshaped
+from jaxopt_fuse._packing.cutting import cut_out
 from jaxopt_fuse._packing.edits import Copy, as_members, replace_parts
 from jaxopt_fuse._packing.layout import DEFAULT_MAX_LEAF_SIZE, Layout, make_layout
 
 _join = jax.jit(flat.join, static_argnums=1)
-_cut = jax.jit(flat.cut, static_argnums=1)
-_cut_next = jax.jit(flat.cut_next, static_argnums=2)
-_COMMON = 4  # pieces that take as long to compile as a program of their own does
 
 _FIX = (
     "a Packed shows its flat buffers, not its fields: pass jaxopt_fuse.unpack(tree), or make the "
@@ -176,27 +172,9 @@ def plain_leaves(packed: Packed, wanted: Iterable[int] | None = None) -> list[An
     for bucket, array in zip(layout.buckets, packed._arrays, strict=False):
         if not needed.isdisjoint(bucket.members):
             layout.require_whole(bucket, array, "The Packed")
-            pieces = _cut_out(array, layout.shapes_of(bucket))
+            pieces = cut_out(array, layout.shapes_of(bucket))
             leaves.update(zip(bucket.members, pieces, strict=True))
     return [leaves.get(index) for index in range(len(layout.shapes))]
-
-
-def _cut_out(bucket: Any, shapes: Any) -> list[Any]:
-    if isinstance(bucket, jax.ShapeDtypeStruct):
-        return [reshaped(bucket, bucket.shape[:-1] + shape) for shape in shapes]
-    cut = _cut if is_tracing() else _cut_eagerly
-    return in_own_memory(lambda arrays: cut(arrays[0], shapes), [bucket])
-
-
-def _cut_eagerly(bucket: Any, shapes: Any) -> list[Any]:
-    """XLA compiles a kernel for each piece of a program, so a common shape gets one to reuse."""
-    counts = collections.Counter(shapes)
-    pieces, start = [], None
-    for is_common, run in itertools.groupby(shapes, lambda shape: counts[shape] >= _COMMON):
-        for group in zip(run, strict=True) if is_common else [tuple(run)]:
-            more, start = _cut_next(bucket, start, group)
-            pieces += more
-    return pieces
 
 
 def open_tree(tree: Any) -> Any:
