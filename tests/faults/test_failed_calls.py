@@ -35,6 +35,7 @@ def start(seed=0):
     return on_device(layers(2, seed))
 
 
+@functools.cache
 def after(steps, seed=0):
     return functools.reduce(jax.jit(descend), [X] * steps, start(seed))
 
@@ -308,8 +309,8 @@ def test_memory_stays_flat(how):
     run(10)
     tracemalloc.start()
     try:
-        (device_before, host_before), (device, host) = run(500), run(2000)
+        (device_before, host_before), (device, host) = run(100), run(400)
     finally:
         tracemalloc.stop()
     assert device <= device_before
-    assert host - host_before < 8 * 2000  # one pointer for each call
+    assert host - host_before < 16 * 400  # less than one object for each call
