@@ -50,8 +50,10 @@ def _suits_numpy(bucket: Any) -> bool:
 
 
 def _cut_in_numpy(bucket: Any, shapes: Sequence[Shape]) -> list[Any]:
+    # An array may cache its NumPy view, and its buffer cannot be donated while that lives.
+    alias = jax.make_array_from_single_device_arrays(bucket.shape, bucket.sharding, [bucket])
     with unlisted():  # no accelerator is kept waiting
-        whole = np.asarray(bucket)
+        whole = np.asarray(alias)
     ends = list(itertools.accumulate(map(math.prod, shapes)))
     pieces = [
         piece.copy().reshape(whole.shape[:-1] + shape)  # JAX may adopt the memory that it is given
