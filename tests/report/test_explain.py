@@ -274,7 +274,7 @@ def test_to_dict_is_strict_json(packed):
 
 
 def test_misuse():
-    with pytest.raises(TypeError, match="function and then its arguments"):
+    with pytest.raises(TypeError, match="function, fun, and then its arguments"):
         jf.explain(X)
     with pytest.raises(TypeError, match="batch is only a shape"):
         jf.explain(train_step, {}, jax.ShapeDtypeStruct((2,), np.float32), measure=True)
