@@ -6,6 +6,7 @@ Each source is compiled by NVRTC, to see that it can be, and by a C++ compiler, 
 import contextlib
 import ctypes
 import functools
+import math
 import mmap
 import pathlib
 import shutil
@@ -29,11 +30,18 @@ _OPTIONS = """-std=c++17 -shared -fPIC -w -fno-strict-aliasing -fno-gnu-unique
 _lock = threading.Lock()
 
 
+class TooManyThreads(Exception):
+    """The host runs them one after another, which would take minutes."""
+
+
 @contextlib.contextmanager
-def kernels_on_the_host():
-    rule = lambda context, *operands, kernel, avals, **_: mlir.lower_fun(
-        functools.partial(_call, kernel, avals), multiple_results=True
-    )(context, *operands)
+def kernels_on_the_host(most_threads=math.inf):
+    def rule(context, *operands, kernel, avals, **_):
+        if kernel.blocks * kernel.block_size > most_threads:
+            raise TooManyThreads
+        call = functools.partial(_call, kernel, avals)
+        return mlir.lower_fun(call, multiple_results=True)(context, *operands)
+
     mlir.register_lowering(launch.loop_kernel, rule, platform="cpu")
     try:
         yield

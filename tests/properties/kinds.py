@@ -12,7 +12,7 @@ from jaxopt_fuse._passes import pipeline
 from tests.helpers import run_passes
 from tests.kernels import bodies
 from tests.kernels.checks import forced
-from tests.kernels.host import kernels_on_the_host
+from tests.kernels.host import TooManyThreads, kernels_on_the_host
 from tests.passes.attention import checks as attention_checks
 from tests.passes.attention.forcing import fused_at_any_size
 from tests.properties import attention, programs, totals
@@ -74,13 +74,15 @@ def run(kind, seed):
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.default_matmul_precision("highest"))
         if jax.default_backend() != "gpu":
-            stack.enter_context(kernels_on_the_host())
+            stack.enter_context(kernels_on_the_host(most_threads=2**14))
         fired = stack.enter_context(watching_passes())
         stack.enter_context(mock.patch.object(pipeline, "_verify", verify_rewrite))
         try:
             KINDS[kind](seed)
         except NoProgram:
             fired = {"skipped, since JAX cannot trace it"}
+        except TooManyThreads:
+            fired = {"skipped, since its kernel is too large for the host"}
     return fired, _cpu_seconds() - start
 
 
