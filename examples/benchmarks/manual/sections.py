@@ -69,5 +69,5 @@ SECTIONS = {
         "step rnn --case cpu-mlp cpu/optimized --laps 31 --seconds 3", tables.models, "cpu"
     ),
     "cpu_sweep": Section("sweep --laps 31 --seconds 2", tables.models, "cpu"),
-    "overhead": Section("overhead", tables.overhead, "cpu", turn_seconds=1800),
+    "overhead": Section("overhead growth", tables.overhead, "cpu", turn_seconds=1800),
 }

@@ -217,7 +217,7 @@ def sequence_attention(results: Results) -> Iterator[str]:
 
 
 def overhead(results: Results) -> Iterator[str]:
-    """A warm call; then a table of seconds for each kind of case that grows with the leaves."""
+    """A warm call; then a table of seconds for each kind of case that comes in several sizes."""
     yield from contenders({"cases": [x for x in results["cases"] if "/" not in x["case"]]})
     kinds = collections.defaultdict(list)
     for record in results["cases"]:
