@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxopt_fuse._host.arguments import as_flag, as_jax_array
 from jaxopt_fuse._sequence import cudnn
 from jaxopt_fuse._sequence.lengths import Lengths, as_array, clamp_lengths
 from jaxopt_fuse._sequence.padding import (
@@ -68,7 +69,8 @@ def sequence_attention(
         >>> jf.sequence_attention(x, x, x, [1]).ravel().tolist()
         [2.0, 0.0]
     """
-    query, key, value = jnp.asarray(query), jnp.asarray(key), jnp.asarray(value)
+    query, key, value = map(as_jax_array, (query, key, value), ("query", "key", "value"))
+    is_causal = as_flag(is_causal, "is_causal")
     _check_operands(query, key, value)
     if query.ndim == 3:
         return sequence_attention(
@@ -92,8 +94,8 @@ def sequence_attention(
     keys = check_valid(key_lengths, key_mask, key.shape, 1, names=names, suggest_axis=False)
     segments = None if segment_ids is None else _checked_segments(segment_ids, query, key)
     if is_mask(queries) or is_mask(keys) or segments is not None:
-        return _masked_attention(query, key, value, queries, keys, segments, bool(is_causal))
-    return _attention(query, key, value, queries, keys, bool(is_causal))
+        return _masked_attention(query, key, value, queries, keys, segments, is_causal)
+    return _attention(query, key, value, queries, keys, is_causal)
 
 
 def _check_operands(query: jax.Array, key: jax.Array, value: jax.Array) -> None:

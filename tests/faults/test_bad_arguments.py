@@ -84,6 +84,10 @@ def sequence_cases():
     good = lambda: {"logits": X, "labels": np.zeros((3, 2), int)}
     wrong = {**rows, "logits": no_numbers, "labels": lambda: [*no_numbers(), X[..., 0]]}
     yield "sequence_cross_entropy", jf.sequence_cross_entropy, good, wrong
+    good = lambda: dict.fromkeys(("query", "key", "value"), X[..., None])
+    wrong = dict.fromkeys(good(), no_numbers) | {"is_causal": no_flag}
+    wrong |= dict.fromkeys(("lengths", "key_lengths", "mask", "key_mask", "segment_ids"), no_array)
+    yield "sequence_attention", jf.sequence_attention, good, wrong
     wrong = {
         "f": no_function,
         "init": no_live_tree,
@@ -166,7 +170,7 @@ CASES = {name: rest for name, *rest in (*sequence_cases(), *optimizer_cases(), *
 
 
 def test_every_public_function_is_tried():
-    assert set(jf.__all__) - set(CASES) == {"Report", "find_syncs", "sequence_attention"}
+    assert set(jf.__all__) - set(CASES) == {"Report", "find_syncs"}
 
 
 @pytest.mark.parametrize("name", CASES)
