@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxopt_fuse._packing.api import open_tree, pack_like, plain_structure
 
@@ -21,10 +22,10 @@ def select_tree(skipped: jax.Array, old: Any, new: Any) -> Any:
     def select(path: Any, old: Any, new: Any) -> Any:
         if new is old:
             return new
-        if jnp.shape(new) != jnp.shape(old):
+        if np.shape(new) != np.shape(old):
             raise ValueError(
-                f"new{jax.tree_util.keystr(path)} has shape {jnp.shape(new)}, and its old value "
-                f"{jnp.shape(old)}. A step can only be undone if it keeps the shapes of its state."
+                f"new{jax.tree_util.keystr(path)} has shape {np.shape(new)}, and its old value "
+                f"{np.shape(old)}. A step can only be undone if it keeps the shapes of its state."
             )
         return jnp.where(skipped, old, new)
 

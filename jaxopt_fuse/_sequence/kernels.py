@@ -84,8 +84,10 @@ def log_softmax(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
     x = _inexact(x)
     largest = jnp.expand_dims(_valid_max(lax.stop_gradient(x), valid, axis), axis)
     shifted = fill_padding(widen(x) - widen(largest), valid, axis, -jnp.inf)
+    is_empty = per_row(count_steps(valid, axis) == 0, x.ndim, axis)
+    sums = jnp.exp(shifted).sum(axis, keepdims=True) + is_empty.astype(shifted.dtype)
     # Without the barrier, XLA takes the logarithm again for every step.
-    normaliser = lax.optimization_barrier(jnp.log(jnp.exp(shifted).sum(axis, keepdims=True)))
+    normaliser = lax.optimization_barrier(jnp.log(sums))
     return fill_padding((shifted - normaliser).astype(x.dtype), valid, axis, -jnp.inf)
 
 
