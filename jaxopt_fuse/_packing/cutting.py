@@ -41,7 +41,8 @@ def _suits_numpy(bucket: Any) -> bool:
     """Whether it lies in the host's memory, and its pieces have types that NumPy can express."""
     return (
         is_concrete(bucket)
-        and isinstance(bucket.sharding, jax.sharding.SingleDeviceSharding)
+        and not isinstance(bucket.sharding, jax.sharding.NamedSharding)
+        and len(bucket.sharding.device_set) == 1
         and locate([bucket.sharding]).shares_host_memory
         and isinstance(bucket.dtype, np.dtype)
         and not bucket.weak_type

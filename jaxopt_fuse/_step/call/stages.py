@@ -108,7 +108,7 @@ class FlatStage(Stage):
             return shape
         beside = [
             *self._stage.output_shardings,
-            jax.sharding.SingleDeviceSharding(jax.devices()[0]),
+            jax.sharding.make_single_device_sharding(jax.devices()[0]),
         ]
         sharding = shape.sharding or replicated(beside[0])
         return sharding if name == "output_shardings" else Format(None, sharding)
