@@ -164,7 +164,12 @@ def test_attention_is_compared_with_the_call_that_it_wraps():
 def test_work_that_grows_with_the_leaves_is_shown_in_seconds():
     call, trace = record("", "call", {"a": 15}), record("", "trace/9-leaves", {"a": 25e5})
     shown = lines("overhead", call, trace)
-    assert shown[2:] == ["| a | 15.0 |", "| Trace | a, s |", "| --- | --: |", "| 9 leaves | 2.5 |"]
+    assert shown[2:] == [
+        "| a | 15.0 |",
+        "| Case | a, s |",
+        "| --- | --: |",
+        "| Trace, 9 leaves | 2.5 |",
+    ]
 
 
 def test_a_saved_failure_holds_no_path(tmp_path):

@@ -217,20 +217,18 @@ def sequence_attention(results: Results) -> Iterator[str]:
 
 
 def overhead(results: Results) -> Iterator[str]:
-    """A warm call; then a table of seconds for each kind of case that comes in several sizes."""
+    """A warm call; then a table of seconds for the cases of each line-up of contenders."""
     yield from contenders({"cases": [x for x in results["cases"] if "/" not in x["case"]]})
-    kinds = collections.defaultdict(list)
+    line_ups = collections.defaultdict(list)
     for record in results["cases"]:
         if "/" in record["case"]:
-            kinds[record["case"].partition("/")[0]].append(record)
-    for kind, records in kinds.items():
-        names = dict.fromkeys(row["name"] for x in records for row in x["contenders"])
-        size = {kind.replace("-", " ").capitalize(): _size}
-        yield c.table(records, size | {f"{name}, s": c.seconds(name) for name in names})
+            line_ups[tuple(row["name"] for row in record["contenders"])].append(record)
+    for names, records in line_ups.items():
+        yield c.table(records, {"Case": _sized} | {f"{x}, s": c.seconds(x) for x in names})
 
 
-def _size(record: Record) -> str:
-    return record["case"].partition("/")[2].replace("-", " ")
+def _sized(record: Record) -> str:
+    return record["case"].replace("/", ", ").replace("-", " ").capitalize()
 
 
 def contenders(results: Results) -> Iterator[str]:
