@@ -25,7 +25,8 @@ class Contender:
         carry: How many leading outputs replace the leading arguments of the next call.
         result: Picks the values to compare from the output, unpacked and in NumPy. `None` opts
             out, for a yardstick that computes something else.
-        loop: Replaces the timed loop. `loop(fn, args, calls)` keeps the state in the list `args`.
+        loop: Replaces the timed loop. `loop(fn, args, calls)` returns the next arguments. It
+            should also update the list `args` as it goes, since `jf.jit` copies a kept state.
     """
 
     name: str
@@ -34,7 +35,7 @@ class Contender:
     setup: Callable[..., Args] | None = None
     carry: int = 0
     result: Callable[[Any], Any] | None = whole_output
-    loop: Callable[[Any, list[Any], int], None] | None = None
+    loop: Callable[[Any, Any, int], Args] | None = None
 
 
 @dataclass(frozen=True)

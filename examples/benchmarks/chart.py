@@ -49,7 +49,19 @@ def find_bars(runs: Iterable[files.Results]) -> dict[str, Bar]:
     return {label: found[label] for label in BARS if label in found}
 
 
-def draw(bars: Mapping[str, Bar]) -> Figure:
+def read_speedups(paths: Sequence[pathlib.Path]) -> tuple[dict[str, float], set[str]]:
+    """The speedup for each bar that was measured, and the devices used. Later files win."""
+    runs = list(map(files.load, paths))
+    speedups = {label: bar.speedup for label, bar in find_bars(runs).items()}
+    return speedups, {results["device"] for results in runs}
+
+
+def draw(speedups: Mapping[str, float], device: str) -> Figure:
+    """The chart of one device."""
+    return draw_bars({label: Bar(speedup, device) for label, speedup in speedups.items()})
+
+
+def draw_bars(bars: Mapping[str, Bar]) -> Figure:
     """Bars start from the speed of `jax.jit`, on a logarithmic axis. Each device has a colour."""
     figure = Figure(figsize=(7.5, 1.0 + 0.3 * len(bars)), layout="constrained")
     axes = figure.subplots()
@@ -82,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not bars:
         cases = ", ".join(case for case, _ in BARS.values())
         parser.error(f"these files hold none of the chart's cases: {cases}")
-    draw(bars).savefig(options.output, dpi=DPI)
+    draw_bars(bars).savefig(options.output, dpi=DPI)
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ class Program:
             if contender.loop is None:
                 jax.block_until_ready(_call_repeatedly(contender, args, calls))
             else:
-                contender.loop(contender.fn, args, calls)
+                args[:] = contender.loop(contender.fn, args, calls)
                 jax.block_until_ready(args)
 
         return Runner(run, self._result(output))

@@ -81,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         complete = f"{sum(not files.faults(record) for record in cases)} of {len(cases)} cases"
         print(f"{name}: {complete if cases else 'no results, so its text is kept'}")
     if bars := chart.find_bars(measured.values()):
-        chart.draw(bars).savefig(docs / "speedups.png", dpi=chart.DPI)
+        chart.draw_bars(bars).savefig(docs / "speedups.png", dpi=chart.DPI)
         print(f"The chart has {len(bars)} of its {len(chart.BARS)} bars.")
     readme = (files.DOCS.parent / "README.md").read_text(encoding="utf-8")
     if stale := unsupported_figures(readme, text):

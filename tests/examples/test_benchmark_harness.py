@@ -101,6 +101,19 @@ def test_a_train_step_is_timed_in_place(store, monkeypatch):
         runner.run(calls)
 
 
+def test_a_loop_may_hand_on_its_state_only_by_returning_it():
+    seen = []
+
+    def loop(fn, args, calls):
+        seen.append(float(args[0][1]))
+        return (fn(*args),)
+
+    runner = Program(doubler(loop=loop)).start(check_calls=1)
+    for _ in range(3):
+        runner.run(1)
+    assert seen == [1, 2, 4]
+
+
 def test_a_step_that_changes_its_types_is_pointed_out(run):
     step = jax.jit(lambda state: (state.astype(np.float16),))
     _, results = run([Case("a", lambda: [Contender("step", step, (X,), carry=1)])])

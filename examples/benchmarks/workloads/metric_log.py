@@ -21,18 +21,20 @@ from examples.benchmarks.workloads.loss_scaling import State, Steps, packed
 STEPS_PER_FLUSH = 100
 
 
-def run(step: Any, args: list[Any], calls: int, log: Callable[[Any], object]) -> None:
+def run(step: Any, args: Args | list[Any], calls: int, log: Callable[[Any], object]) -> Args:
+    args = args if isinstance(args, list) else list(args)
     for _ in range(calls):
         args[0], metrics = step(*args)
         log(metrics)
+    return tuple(args)
 
 
-def with_metric_log(step: Any, args: list[Any], calls: int) -> None:
+def with_metric_log(step: Any, args: Args | list[Any], calls: int) -> Args:
     with jf.MetricLog(every=STEPS_PER_FLUSH) as log:
-        run(step, args, calls, log.add)
+        return run(step, args, calls, log.add)
 
 
-LOOPS: dict[str, Callable[[Any, list[Any], int], None]] = {
+LOOPS: dict[str, Callable[[Any, Any, int], Args]] = {
     "float(loss) on every step": functools.partial(run, log=lambda m: float(m["loss"])),
     "no logging": functools.partial(run, log=lambda m: None),
     "MetricLog, four metrics": with_metric_log,
