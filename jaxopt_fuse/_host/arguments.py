@@ -41,8 +41,8 @@ def shown(value: Any) -> str:
 
 def as_flag(value: Any, name: str) -> bool:
     """A setting that is on or off. None is off."""
-    is_concrete = hasattr(value, "dtype") and not isinstance(value, jax.core.Tracer)
-    is_scalar = is_concrete and value.shape == () and getattr(value.dtype, "kind", "V") in "biu"
+    is_known = hasattr(value, "dtype") and not isinstance(value, jax.core.Tracer)
+    is_scalar = is_known and value.shape == () and getattr(value.dtype, "kind", "V") in "biu"
     if not (value is None or isinstance(value, numbers.Integral) or is_scalar):
         static = " Under jit, make it static." if isinstance(value, jax.core.Tracer) else ""
         raise TypeError(f"{name} must be True or False; got {shown(value)}.{static}")
@@ -86,9 +86,12 @@ def is_array_like(leaf: Any) -> bool:
     return True
 
 
+def is_concrete(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+
+
 def is_deleted(leaf: Any) -> bool:
-    is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-    return is_concrete and leaf.is_deleted()
+    return is_concrete(leaf) and leaf.is_deleted()
 
 
 def require_not_deleted(leaf: Any, name: str) -> None:

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxopt_fuse._host.arguments import is_concrete
 from jaxopt_fuse._host.warn import package_of
 
 _ARRAY_READS = {
@@ -179,7 +180,7 @@ def _listed(
         with unlisted():  # one read is often built on another
             result = read(*args, **kwargs)
         given = [*args, *kwargs.values()]
-        if not given or any(map(_is_device_value, jax.tree.leaves(given, is_leaf))):
+        if not given or any(map(is_concrete, jax.tree.leaves(given, is_leaf))):
             for listener in _thread.listeners:
                 frame = _user_frame(sys._getframe(1), listener.package)
                 listener.syncs.append(Sync(kind, frame.f_code.co_filename, frame.f_lineno))
@@ -190,10 +191,6 @@ def _listed(
 
 def _is_not_a_sequence(node: object) -> bool:
     return not isinstance(node, list | tuple)
-
-
-def _is_device_value(x: object) -> bool:
-    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
 
 
 def _user_frame(reader: FrameType, user_package: str) -> FrameType:

@@ -178,16 +178,18 @@ def _rewrite_shard_map(editor: Editor, node: Node, rewrite: _Rewrite) -> list[Va
         rewritten = rewrite(original)  # only in here can a pass trace code that names the axes
         return tuple(emit(rewritten, *operands))
 
+    in_specs, out_specs = tuple(params["in_specs"]), tuple(params["out_specs"])
     mapped = jax.shard_map(
-        shard,
-        mesh=params["mesh"],
-        in_specs=tuple(params["in_specs"]),
-        out_specs=tuple(params["out_specs"]),
-        axis_names=params["newly_manual_axes"],
-        check_vma=params["check_vma"],
+        shard, in_specs=in_specs, out_specs=out_specs, **shard_map_settings(node)
     )
     results = editor.call(mapped, *node.inputs, like=node)
     return None if rewritten is original else results
+
+
+def shard_map_settings(node: Node) -> dict[str, Any]:
+    """The options of `jax.shard_map` that made `node`, but for its specs."""
+    names = {"mesh": "mesh", "axis_names": "newly_manual_axes", "check_vma": "check_vma"}
+    return {option: node.params[name] for option, name in names.items()}
 
 
 def _rewrite_remat(editor: Editor, node: Node, rewrite: _Rewrite) -> list[Value] | None:

@@ -171,6 +171,11 @@ class Graph:
         return users
 
     @functools.cached_property
+    def order(self) -> dict[Node, int]:
+        """The position of each node."""
+        return {node: position for position, node in enumerate(self.nodes)}
+
+    @functools.cached_property
     def returned(self) -> frozenset[Value]:
         return frozenset(self.outputs)
 

@@ -8,12 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxopt_fuse._host.arguments import deleted_error, is_deleted
+from jaxopt_fuse._host.arguments import deleted_error, is_concrete, is_deleted
 from jaxopt_fuse._ir.versions import on_read_of_deleted
-
-
-def is_concrete(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
 
 
 def placement_of(leaf: Any) -> Any:

@@ -13,10 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxopt_fuse._host.arguments import is_concrete
 from jaxopt_fuse._host.syncs import unlisted
 from jaxopt_fuse._ir import is_tracing
 from jaxopt_fuse._packing import flat
-from jaxopt_fuse._packing.buffers import in_own_memory, is_concrete, placement_of, reshaped
+from jaxopt_fuse._packing.buffers import in_own_memory, placement_of, reshaped
 from jaxopt_fuse._packing.layout import Shape
 from jaxopt_fuse._target import locate
 

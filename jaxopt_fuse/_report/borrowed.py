@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxopt_fuse._packing.buffers import is_concrete
+from jaxopt_fuse._host.arguments import is_concrete
 
 
 def shared_with_numpy(leaves: Mapping[int, Any]) -> set[int]:

@@ -81,11 +81,11 @@ def _rewrite_all(graph: ir.Graph, context: Context, placed: Placed) -> ir.Graph:
 
 
 def _fuse(graph: ir.Graph, context: Context, placed: Placed) -> ir.Graph:
-    editor, order = ir.Editor(graph), {node: n for n, node in enumerate(graph.nodes)}
+    editor = ir.Editor(graph)
     constants = functools.cache(functools.partial(Constants, graph))
     for product in products_of_softmaxes(graph):
         try:
-            if (found := match(product, graph, order)) is None:
+            if (found := match(product, graph)) is None:
                 continue
             layout = Layout.of(found)
             _require_size(layout, 1)

@@ -8,7 +8,7 @@ positions as names.
 import functools
 import heapq
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from jaxopt_fuse._ir import Editor, Graph, Node, Value, ancestors, bodies, is_float
@@ -103,7 +103,7 @@ class Trail:
     multiplies: Whether a mask was applied after the `exp` by a product, which keeps a NaN.
     """
 
-    def __init__(self, product: Node, graph: Graph, order: Mapping[Node, int]) -> None:
+    def __init__(self, product: Node, graph: Graph) -> None:
         (result,) = product.outputs
         self.product = named(result, range(result.ndim))
         self.meanings: dict[Value, Meaning] = {result: Scores()}
@@ -113,7 +113,7 @@ class Trail:
         self.softmax: tuple[Scores, Symbol] | None = None
         self.mask: Polynomial | None = None
         self.sums_kept = self.multiplies = False
-        pending, seen = [(order[product], product)], {product}
+        pending, seen = [(graph.order[product], product)], {product}
         while pending:
             _, node = heapq.heappop(pending)
             if node is not product and not self._follow(node):
@@ -121,7 +121,7 @@ class Trail:
                 continue
             for user in set(graph.users(node.outputs[0])) - seen:
                 seen.add(user)
-                heapq.heappush(pending, (order[user], user))
+                heapq.heappush(pending, (graph.order[user], user))
 
     def _follow(self, node: Node) -> bool:
         if node.op == "custom_jvp_call" and len(node.outputs) == 1:

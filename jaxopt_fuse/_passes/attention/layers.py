@@ -41,8 +41,7 @@ def rewrite_layers(graph: ir.Graph, fuse: Fuse) -> ir.Graph:
 
     @functools.cache
     def followed() -> set[ir.Value]:
-        order = {node: n for n, node in enumerate(graph.nodes)}
-        return {x for y in products_of_softmaxes(graph) for x in Trail(y, graph, order).meanings}
+        return {x for y in products_of_softmaxes(graph) for x in Trail(y, graph).meanings}
 
     def replace(loops: Sequence[Loop]) -> None:
         done.update(loop.node for loop in loops)
@@ -160,14 +159,13 @@ def _without_stored_scores(pair: Pair, graph: ir.Graph) -> list[Loop]:
 
 def scores_and_weights(body: ir.Graph) -> set[ir.Value]:
     """Of each attention in `body` that is held back by their being read."""
-    order = {node: n for n, node in enumerate(body.nodes)}
     followed: set[ir.Value] = set()
     for product in products_of_softmaxes(body):
         try:
-            match(product, body, order)
+            match(product, body)
         except Refusal as reason:
             if reason.code == "weights-read":
-                followed.update(Trail(product, body, order).meanings)
+                followed.update(Trail(product, body).meanings)
     for node in body.nodes if followed else ():
         if node.op in CHEAP and not followed.isdisjoint(node.inputs):
             followed.update(node.outputs)

@@ -1,7 +1,7 @@
 """Proves that all that reads some scores is attention, or is the derivative of that attention."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir.primitives import ADDITIONS, RANDOM
@@ -77,12 +77,12 @@ def _is_exp(node: ir.Node) -> bool:
     return any(inner.op == "exp" for inner in inside)
 
 
-def match(product: ir.Node, graph: ir.Graph, order: Mapping[ir.Node, int]) -> Match | None:
+def match(product: ir.Node, graph: ir.Graph) -> Match | None:
     """None if `product` is no attention's. Raises a `Refusal` if it is, but cannot be replaced."""
     (summed, _), (batch, _) = product.params["dimension_numbers"]
     if len(summed) != 1 or not ir.is_float(product.outputs[0]):
         return None
-    trail = Trail(product, graph, order)
+    trail = Trail(product, graph)
     if trail.softmax is None or trail.keys in range(len(batch)):
         return None
     pair = names_of_operands(product, trail.product.names, [FEATURES])

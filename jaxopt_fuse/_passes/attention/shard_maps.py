@@ -10,6 +10,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from jaxopt_fuse import _ir as ir
+from jaxopt_fuse._ir.bodies import shard_map_settings
 from jaxopt_fuse._passes.attention.layers import is_mask_of, scores_and_weights
 from jaxopt_fuse._passes.attention.splitting import split_axes
 
@@ -22,7 +23,9 @@ def without_passed_scores(graph: ir.Graph) -> ir.Graph:
     for backward in maps:
         makers = {x.node for x in backward.inputs}
         for forward in maps:
-            is_pair = forward in makers and _settings(forward) == _settings(backward)
+            is_pair = forward in makers and shard_map_settings(forward) == shard_map_settings(
+                backward
+            )
             if is_pair and (results := _recomputing(editor, forward, backward)):
                 editor.replace(backward.outputs, results)
                 break
@@ -77,14 +80,11 @@ def _call(
     out_specs: Sequence[PartitionSpec],
 ) -> list[ir.Value]:
     values, in_specs = zip(*operands, strict=True)
-    mapped = jax.shard_map(shard, in_specs=in_specs, out_specs=tuple(out_specs), **_settings(like))
+    mapped = jax.shard_map(
+        shard, in_specs=in_specs, out_specs=tuple(out_specs), **shard_map_settings(like)
+    )
     return editor.call(mapped, *values, like=like)
 
 
 def _operands(node: ir.Node) -> list[Operand]:
     return list(zip(node.inputs, node.params["in_specs"], strict=True))
-
-
-def _settings(node: ir.Node) -> dict[str, Any]:
-    names = {"mesh": "mesh", "axis_names": "newly_manual_axes", "check_vma": "check_vma"}
-    return {option: node.params[name] for option, name in names.items()}

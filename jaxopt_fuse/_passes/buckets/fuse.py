@@ -55,7 +55,7 @@ class Fuser:
 
     def _jobs(self) -> list[tuple[int, Callable[[], None]]]:
         """Each fusion, with the position at which its last member is computed."""
-        order = {node: position for position, node in enumerate(self.analysis.graph.nodes)}
+        order = self.analysis.graph.order
         jobs: list[tuple[int, Callable[[], None]]] = []
         taken: set[Node] = set()
         for total in find_totals(self.analysis, pack_tiny=not self.context.auto_sharded):

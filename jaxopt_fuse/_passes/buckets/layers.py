@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_fuse._ir import Constant, Editor, Graph, Node, ancestors, emit, is_float
+from jaxopt_fuse._ir import Constant, Editor, Graph, Node, ancestors, emit, is_float, nbytes
 from jaxopt_fuse._ir.primitives import CONTROL_FLOW, MATMULS
 from jaxopt_fuse._passes.buckets import views
 from jaxopt_fuse._passes.record import Context
@@ -43,11 +43,11 @@ def _find_batches(graph: Graph, most_bytes: int) -> list[list[Graph]]:
     operands = {x for node in backward if node.op in MATMULS | CONTROL_FLOW for x in node.inputs}
     awaited = ancestors(operands)
     saved = {x for x in operands if x.node is not None and not x.node.is_backward}
-    spare = sum(x.nbytes for x in (*graph.inputs, *saved)) // _SHARE
+    spare = nbytes([*graph.inputs, *saved]) // _SHARE
     groups: dict[Hashable, list[Graph]] = collections.defaultdict(list)
     for node in backward:
         is_candidate = node not in awaited and _is_small_product(node, most_bytes)
-        if is_candidate and _LAYERS * sum(x.nbytes for x in node.inputs) <= spare:
+        if is_candidate and _LAYERS * nbytes(node.inputs) <= spare:
             layer = _layer(node, graph, awaited)
             groups[_form(layer)].append(layer)
     return [
@@ -63,7 +63,7 @@ def _is_small_product(node: Node, most_bytes: int) -> bool:
         node.op == "dot_general"
         and all(views.is_ordinary(x) and is_float(x) and not x.aval.weak_type for x in values)
         and len({x for x in node.inputs if not isinstance(x, Constant)}) == 2
-        and sum(x.nbytes for x in values) <= most_bytes
+        and nbytes(values) <= most_bytes
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from jax import lax
 
-from jaxopt_fuse._ir import Editor, Graph, Node, Value, bind, conform, descendants, literal
+from jaxopt_fuse._ir import Editor, Graph, Node, Value, bind, conform, descendants, literal, nbytes
 from jaxopt_fuse._passes.buckets import views
 from jaxopt_fuse._passes.buckets.totals import find_sums
 from jaxopt_fuse._passes.record import Context
@@ -20,7 +20,7 @@ _SHARE = 8  # a table is large if it is one part in so many of the arguments
 def delay_tables(graph: Graph, context: Context) -> Graph:
     if not context.target.launches_loops or context.auto_sharded:
         return graph
-    least = max(context.target.launch_bytes, sum(x.nbytes for x in graph.inputs) // _SHARE)
+    least = max(context.target.launch_bytes, nbytes(graph.inputs) // _SHARE)
     tables = [node for node in graph.nodes if _fills_table(node, least)]
     if not tables:
         return graph

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from jax.tree_util import PyTreeDef
 
+from jaxopt_fuse._host.arguments import is_concrete
 from jaxopt_fuse._ir import Constant, closed_over, collecting_constants, release
-from jaxopt_fuse._packing.buffers import is_concrete
 from jaxopt_fuse._step.branches import advising_statics
 from jaxopt_fuse._step.call.flat import Convention, for_each_leaf, make_convention
 from jaxopt_fuse._step.call.shardings import Shardings, fit, without_rules

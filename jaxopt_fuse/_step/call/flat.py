@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef
 
-from jaxopt_fuse._packing.buffers import is_concrete
+from jaxopt_fuse._host.arguments import is_concrete
 from jaxopt_fuse._step.call.shardings import Shardings, is_none
 from jaxopt_fuse._step.call.signature import Arguments
 from jaxopt_fuse._step.donation.memories import memory_kind, within_memories

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef
 
-from jaxopt_fuse._packing.buffers import is_concrete
+from jaxopt_fuse._host.arguments import is_concrete
 from jaxopt_fuse._step.call.signature import Arguments, Key
 
 # By then `device_put` has wasted about as much time as compiling a copy takes.

@@ -15,8 +15,9 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef, default_registry
 
+from jaxopt_fuse._host.arguments import is_concrete
 from jaxopt_fuse._host.warn import warn_caller
-from jaxopt_fuse._packing.buffers import copy_leaf, explain_deletion, in_memory, is_concrete
+from jaxopt_fuse._packing.buffers import copy_leaf, explain_deletion, in_memory
 from jaxopt_fuse._step.call.flat import Convention
 from jaxopt_fuse._step.call.shardings import replicated
 from jaxopt_fuse._step.call.signature import Arguments

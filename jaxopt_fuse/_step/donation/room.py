@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxopt_fuse._packing.buffers import is_concrete
+from jaxopt_fuse._host.arguments import is_concrete
 
 _NEGLIGIBLE_SHARE = 1 / 200  # of a device's memory
 
