@@ -311,6 +311,25 @@ def test_a_caller_that_always_needs_copies_gets_a_program_for_them(monkeypatch):
     assert_trees_match((state, results[-1]), (after(0), after(1)))
 
 
+def test_a_settled_loop_does_not_set_off_the_garbage_collector():
+    """Python's threshold lies between the number of leaves and twice that."""
+    grads = [jnp.ones(()) for _ in range(100)]
+    step = jf.jit(updater(optax.sgd(0.1, momentum=0.9)))
+    state = grads, optax.sgd(0.1, momentum=0.9).init(grads)
+    for _ in range(20):
+        state = step(state, grads)
+    thresholds = gc.get_threshold()
+    gc.collect()
+    before = gc.get_stats()[0]["collections"]
+    gc.set_threshold(330)
+    try:
+        for _ in range(20):
+            state = step(state, grads)
+    finally:
+        gc.set_threshold(*thresholds)
+    assert gc.get_stats()[0]["collections"] - before <= 1
+
+
 class TestShortOfMemory:
     @staticmethod
     def leave(monkeypatch, free):

@@ -138,6 +138,9 @@ class Ledger:
         receipts, key = self._receipts, id(returned[0])
         watch = weakref.ref(returned[0], functools.partial(receipts.pop, key))
         receipts.pop(id(given[0]), None)  # an array that comes a second time is the caller's
+        # Python collects garbage once enough more objects are made than freed. Freeing the old
+        # references first keeps the new ones from setting that off on every call.
+        self._latest = None
         after = list(map(weakref.ref, returned))
         self._latest = receipts[key] = _Receipt(verdict, before, after, watch)
 
