@@ -69,6 +69,16 @@ class Analysis:
             return []
         return [operand for operand in views.operands(value) if operand.size == value.size]
 
+    def ingredients(self, values: Iterable[Value]) -> set[Value]:
+        """`values`, and the arrays from which elementwise operations compute them."""
+        found: set[Value] = set()
+        pending = list(map(views.unwrap, values))
+        while pending:
+            if (value := pending.pop()) not in found:
+                found.add(value)
+                pending += self.arrays(value)
+        return found
+
     def touches_bucket(self, members: Iterable[Value]) -> bool:
         return any(views.unwrap(member) in self.anchored for member in members)
 

@@ -30,6 +30,7 @@ class Fuser:
         )
         self._notes: list[tuple[int, Node | None, _Note]] = []
         self._changed = False
+        self._reduced: set[Value] = set()  # what per-leaf reductions are computed from
 
     def run(self) -> Graph:
         for _, fuse in sorted(self._jobs(), key=lambda job: job[0]):
@@ -63,6 +64,7 @@ class Fuser:
             jobs.append((order[total.node], functools.partial(self._total, total)))
         for batch in find_batches(self.analysis, taken):
             jobs.append((max(map(order.__getitem__, batch)), functools.partial(self._batch, batch)))
+            self._reduced |= self.analysis.ingredients(node.inputs[0] for node in batch)
         for node, members in self.analysis.joins.items():
             producers = [views.unwrap(member).node for member in members]
             if self.analysis.touches_bucket(members) and taken.isdisjoint(producers):
@@ -94,8 +96,8 @@ class Fuser:
     def _update(self, node: Node, members: Sequence[Value]) -> None:
         widener, store = self.widener, self.widener.store
         before = widener.operations
-        flat = widener.widen(members, node)
         leaves = [views.unwrap(member) for member in members]
+        flat = widener.widen(members, node, is_written=self._is_written_first(leaves))
         source = next((leaf.node for leaf in leaves if leaf in self.analysis.anchored), node)
         fused = widener.operations - before
         if fused:
@@ -120,6 +122,16 @@ class Fuser:
         }
         store.hold(members, flat)
         self._replace(list(pieces), list(pieces.values()))
+
+    def _is_written_first(self, leaves: Sequence[Value]) -> bool:
+        """Whether to keep the update of a bucket out of the kernel of a reduction that reads it.
+
+        In there, each thread goes through the update of many elements, one after another, and
+        takes so many registers that half as many threads run. It then waits on every load.
+        """
+        target = self.context.target
+        is_large = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) > target.launch_bytes
+        return target.keeps_barriers and is_large and not self._reduced.isdisjoint(leaves)
 
     def _cut(self, flat: Value, members: Sequence[Value], like: Node) -> list[Value]:
         shapes = [

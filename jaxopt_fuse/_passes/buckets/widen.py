@@ -52,8 +52,8 @@ class Widener:
         self.twins: collections.Counter[Value] = collections.Counter()  # of each of their results
         self._done: dict[Row, Value] = {}
 
-    def widen(self, members: Sequence[Value], like: Node) -> Value:
-        """The concatenation of `members`, flattened."""
+    def widen(self, members: Sequence[Value], like: Node, is_written: bool = False) -> Value:
+        """The concatenation of `members`, flattened. If it `is_written`, no reader fuses it."""
         root = Row.of(members)
         stack = [(root, self._compute(root, like))]
         result: Any = None
@@ -70,6 +70,9 @@ class Widener:
                 stack.append((needed, self._compute(needed, like)))
         if result.size not in (1, sum(root.sizes)):
             raise ValueError(f"a row of {sum(root.sizes)} elements came out as {result}")
+        if is_written:
+            (result,) = self.editor.call(lax.optimization_barrier, result, like=like)
+            self._done[root] = result
         return self.store.concatenate([Span(result, 0, sum(root.sizes))], like)
 
     def _compute(self, row: Row, like: Node) -> _Rule:

@@ -64,6 +64,24 @@ def arithmetic(graph):
     return sum(count_ops(graph, op) for op in ("mul", "add", "div", "sqrt", "is_finite"))
 
 
+@pytest.mark.parametrize(
+    ("name", "target", "size", "written"),
+    [
+        ("lamb", "gpu", 2**19, 2),
+        ("lamb", "gpu", 2**10, 0),
+        ("lamb", "cpu", 2**19, 0),
+        ("lars", "gpu", 2**19, 0),
+        ("clipped", "gpu", 2**19, 0),
+    ],
+)
+def test_large_moments_are_written_before_norms_read_them(name, target, size, written):
+    params = [np.linspace(-i, 1, size, dtype=np.float32) for i in range(5)]
+    tx = OPTIMIZERS[name]
+    run = check if written else rewritten
+    *_, graph, _ = run(updater(tx), (params, tx.init(params)), params[::-1], target=target)
+    assert sum(value.op == "optimization_barrier" for value in graph.outputs) == written
+
+
 @pytest.mark.parametrize("tx", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_work_does_not_grow_with_the_number_of_leaves(tx):
     def setup(count):
