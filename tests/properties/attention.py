@@ -45,7 +45,12 @@ def generate(seed):
     has_bias, scales_queries, is_wide = (rng.random() < 0.3 for _ in range(3))
     softmax, positions = rng.choice([jax.nn.softmax, _by_hand]), rng.choice([jnp, np]).arange
 
+    factors = random.Random(f"factors {seed}")
+    is_widened, is_gated = (factors.random() < 0.2 for _ in range(2))
+    gate = np.int32([factors.randint(0, 2) for _ in range(heads)])
+
     def attend(q, k, v, bias, lengths):
+        q, k = (x.astype(jnp.float32) if is_widened else x for x in (q, k))
         q = q * size**-0.5 if scales_queries else q
         wide = jnp.float32 if is_wide else None
         scores = jnp.einsum(f"{order},{key_order}->bnts", q, k, preferred_element_type=wide)
@@ -54,7 +59,9 @@ def generate(seed):
         for mask, hide in masks:
             kept = mask(positions(steps)[:, None], positions(key_steps), lengths)
             scores = hide(kept, scores)
-        return jnp.einsum(f"bnts,{key_order}->{order}", softmax(scores).astype(v.dtype), v)
+        weights = softmax(scores).astype(v.dtype)
+        weights = jnp.einsum("bnts,n->bnts", weights, gate) if is_gated else weights
+        return jnp.einsum(f"bnts,{key_order}->{order}", weights, v)
 
     sizes = {"b": rows, "t": steps, "s": key_steps, "n": heads, "h": size}
     arrays = [

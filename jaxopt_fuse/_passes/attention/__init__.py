@@ -9,7 +9,7 @@ out the masks, and `fused` writes the call. The method is that of Dao et al., "F
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from jaxopt_fuse._host.warn import warn_caller
 from jaxopt_fuse._ir.primitives import VIEWS
 from jaxopt_fuse._ir.stand_in import Opaque, StandIn
 from jaxopt_fuse._ir.versions import is_for_devices, with_device_named
-from jaxopt_fuse._passes.attention.axes import CAST, FEATURES, Named, moved_axes
+from jaxopt_fuse._passes.attention.axes import CAST, FEATURES, Named, moved_axes, named, source_of
 from jaxopt_fuse._passes.attention.constants import Constants
 from jaxopt_fuse._passes.attention.fused import Fused
 from jaxopt_fuse._passes.attention.layers import LAYERS, rewrite_layers
@@ -87,6 +87,7 @@ def _fuse(graph: ir.Graph, context: Context, placed: Placed) -> ir.Graph:
         try:
             if (found := match(product, graph)) is None:
                 continue
+            _find_narrow_operands(found, constants)
             layout = Layout.of(found)
             _require_size(layout, 1)
             _require_kernel(found, graph)
@@ -114,6 +115,26 @@ def _require_size(layout: Layout, cost: int) -> None:
         if cost == _COST_OF_BLIND[Blind.AS_WRITTEN]:
             reason += ", or from fewer if its only masks are `where`s that fill with one number"
         raise Refusal("no-gain", reason)
+
+
+def _find_narrow_operands(found: Match, constants: Callable[[], Constants]) -> None:
+    """Queries or keys that are widened and then scaled are as good as narrow, with that scale.
+
+    cuDNN sums their products in float32, and scales those.
+    """
+    for role in "query", "key":
+        array = found.operands[role]
+        if (node := array.value.node) is None or node.op not in ("mul", "div"):
+            continue
+        pair = [named(value, array.names) for value in node.inputs]
+        wide, by = pair if node.op == "div" or source_of(pair[0]).present else pair[::-1]
+        narrow, number = source_of(wide, "up", whole=True), source_of(by)
+        is_widened = narrow.value.dtype.itemsize < array.value.dtype.itemsize
+        if is_widened and narrow.present == array.present and number.value.size == 1:
+            known = constants().evaluate(number.value)
+            if known is not None and 0 < (scale := float(known.item())) < math.inf:
+                found.operands[role] = narrow
+                found.scales[role] = scale if node.op == "mul" else 1 / scale
 
 
 def _require_kernel(found: Match, graph: ir.Graph) -> None:

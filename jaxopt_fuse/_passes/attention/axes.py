@@ -71,8 +71,11 @@ def _keeps_precision(node: Node) -> bool:
     return (node.params["exponent_bits"], node.params["mantissa_bits"]) == (info.nexp, info.nmant)
 
 
-def source_of(array: Named, casts: str = "none") -> Named:
-    """What `array` rearranges. Of casts between floats, "none", "up" or "all" are passed too."""
+def source_of(array: Named, casts: str = "none", whole: bool = False) -> Named:
+    """What `array` rearranges. Of casts between floats, "none", "up" or "all" are passed too.
+
+    A source that is `whole` has all the axes of `array`.
+    """
     while (node := array.value.node) is not None and node.inputs:
         operand = node.inputs[0]
         if node.op == CAST and is_float(operand) and is_float(array.value):
@@ -84,6 +87,8 @@ def source_of(array: Named, casts: str = "none") -> Named:
             array = Named(operand, array.names)
         elif (moved := moved_axes(node)) is not None:
             names = [array.names[moved[i]] if i in moved else None for i in range(operand.ndim)]
+            if whole and named(operand, names).present != array.present:
+                break
             array = named(operand, names)
         else:
             break
@@ -118,6 +123,21 @@ def names_of_operands(dot: Node, result: Names, summed: Sequence[Hashable]) -> l
             named(value, [given[i] if i in given else next(free) for i in range(value.ndim)])
         )
     return operands
+
+
+def is_scaling(node: Node) -> bool:
+    """Whether `node` is an einsum that only multiplies one array by another, of no other axes."""
+    if node.op != "dot_general":
+        return False
+    (summed, _), (batch, _) = node.params["dimension_numbers"]
+    return not summed and any(value.ndim == len(batch) for value in node.inputs)
+
+
+def elementwise_operands(node: Node, result: Names) -> list[Named]:
+    """The operands of an elementwise `node`, or of one that `is_scaling`."""
+    if is_scaling(node):
+        return names_of_operands(node, result, [])
+    return [named(value, result) for value in node.inputs]
 
 
 def arrange(array: Any, names: Names, wanted: Sequence[Hashable]) -> Any:

@@ -18,6 +18,8 @@ from jaxopt_fuse._passes.attention.axes import (
     CAST,
     Named,
     Names,
+    elementwise_operands,
+    is_scaling,
     moved_axes,
     named,
     number_in,
@@ -66,9 +68,9 @@ def factor(array: Named) -> Polynomial:
     if (mask := _as_zeroing(array)) is not None:
         return indicator(*mask)
     source = source_of(array, "all")
-    if (node := source.value.node) is not None and node.op == "mul":
-        pair = [named(value, source.names) for value in node.inputs]
-        if any(map(_as_zeroing, pair)):
+    if (node := source.value.node) is not None and (node.op == "mul" or is_scaling(node)):
+        pair = elementwise_operands(node, source.names)
+        if any(_as_zeroing(x) or source_of(x, "all").value.op == "dot_general" for x in pair):
             return factor(pair[0]) * factor(pair[1])
     if (node := source.value.node) is not None and node.op == "select_n" and len(node.inputs) == 3:
         condition, *cases = (named(value, source.names) for value in node.inputs)
@@ -129,7 +131,7 @@ class Trail:
         if len(node.outputs) != 1 or (names := self._names(node)) is None:
             return False
         meanings = [self.meanings.get(value) for value in node.inputs]
-        operands = [named(value, names) for value in node.inputs]
+        operands = elementwise_operands(node, names)
         meaning: Meaning | None
         if moved_axes(node) is not None:
             meaning = meanings[0]
@@ -171,6 +173,10 @@ class Trail:
             return tuple(sources.get(axis) for axis in range(result.ndim))
         if node.op in ("reduce_max", "reduce_sum"):
             return tuple(x for axis, x in enumerate(known[0]) if axis not in node.params["axes"])
+        if is_scaling(node) and len(known) == 1 and len(known[0]) == result.ndim:
+            batch = node.params["dimension_numbers"][1][node.inputs[1] in self.names]
+            order = [*batch, *(axis for axis in range(result.ndim) if axis not in batch)]
+            return tuple(known[0][axis] for axis in order)
         if node.op not in _ELEMENTWISE:
             return None
         options = [{x[axis] for x in known if x} - {None} for axis in range(result.ndim)]
@@ -245,7 +251,8 @@ class Trail:
                 Polynomial.__add__,
                 (indicator(operands[0], bool(n)) * x for n, x in enumerate(cases)),
             )
-        if node.op == "select_n" or not all(map(is_float, (*node.inputs, *node.outputs))):
+        arrays = node.outputs if is_scaling(node) else (*node.inputs, *node.outputs)
+        if node.op == "select_n" or not all(map(is_float, arrays)):
             return self._unknown(node, frozenset(names) - {None})
         first, *rest = (x or factor(y) for x, y in zip(meanings, operands, strict=True))
         if node.op == "div":
@@ -255,7 +262,7 @@ class Trail:
             return first.power(node.params["y"])
         if node.op in ("sub", *ADDITIONS):
             return first + (-rest[0] if node.op == "sub" else rest[0])
-        if node.op == "mul":
+        if node.op == "mul" or is_scaling(node):
             self.multiplies |= any(map(_as_zeroing, operands))
             return first * rest[0]
         return {"neg": -first, CAST: first}.get(node.op)

@@ -1,6 +1,7 @@
 """A match as a call of cuDNN, with what the user's code gave to queries that see no key."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_fuse._passes.attention.axes import Named, arrange
+from jaxopt_fuse._passes.attention.axes import FEATURES, Named, arrange
 from jaxopt_fuse._passes.attention.constants import Band
 from jaxopt_fuse._passes.attention.layout import Layout
 from jaxopt_fuse._passes.attention.match import Match, Role
@@ -27,6 +28,9 @@ class Fused:
     def __init__(self, found: Match, terms: Terms, layout: Layout) -> None:
         self._found, self._terms, self._layout = found, terms, layout
         self.operands: dict[Role, Named] = {**found.operands, **terms.operands}  # type: ignore[dict-item]
+        if found.gate is not None:
+            self.operands["gate"] = found.gate
+        self._scale = math.prod(found.scales.values(), start=1.0)
 
     def compute(self, wanted: Sequence[tuple[Role, Named]], arrays: Arrays) -> list[Any]:
         """The output; or the gradients, if `arrays` has the cotangent.
@@ -34,7 +38,7 @@ class Fused:
         Where both are needed, both make the very same forward call, which XLA merges.
         """
         roles = ("query", "key", "value", *self._terms.learned)
-        attend = lambda moving: self._attend({**arrays, **dict(zip(roles, moving, strict=True))})  # noqa: E731
+        attend = lambda moving: self._gated({**arrays, **dict(zip(roles, moving, strict=True))})  # noqa: E731
         primals = [arrays[role] for role in roles]
         if all(role == "output" for role, _ in self._found.results):
             output = attend(primals)
@@ -44,19 +48,28 @@ class Fused:
             return [self._layout.split(output, like) for _, like in wanted]
         cotangent = self._merged(arrays, "cotangent").astype(output.dtype)
         gradients = dict(zip(roles, *pull_back(cotangent), strict=True))
+        for role, scale in self._found.scales.items():  # the user's nodes multiply by it again
+            gradients[role] = gradients[role].astype(jnp.float32) / scale
         return [arrange(gradients[x], self.operands[x].names, like.names) for x, like in wanted]
 
     def _merged(self, arrays: Arrays, role: Role) -> Any:
         like, layout = self.operands[role], self._layout
-        axes = layout.of_operand(like) if isinstance(role, str) else layout.of_scores
+        axes = layout.of_operand(like) if FEATURES in like.names else layout.of_scores
         return layout.merged(arrays[role], like, axes)
+
+    def _gated(self, arrays: Arrays) -> Any:
+        output = self._attend(arrays)
+        if self._found.gate is None:
+            return output
+        gate = self._merged(arrays, "gate").swapaxes(1, 2).astype(jnp.float32)
+        return (output * gate).astype(output.dtype)
 
     def _attend(self, arrays: Arrays) -> Any:
         query, key, value = (self._merged(arrays, role) for role in ("query", "key", "value"))
         terms = {n: self._merged(arrays, n) for n in self._terms.operands}
         scale, bias, seen = self._terms.combine(terms)
         scaled = query if isinstance(scale, float) else (query * scale).astype(query.dtype)
-        factor = scale if isinstance(scale, float) else 1.0
+        factor = self._scale * (scale if isinstance(scale, float) else 1.0)
         call = functools.partial(_call, scaled, key, value, factor, self._terms.band)
         if not self._terms.has_array:
             return call(None, None)
@@ -106,7 +119,7 @@ class Fused:
         @jax.checkpoint
         def row(number: Any) -> Any:
             dtype = self._found.scores.value.dtype
-            scores = jnp.einsum(
+            scores = self._scale * jnp.einsum(
                 "tnh,snh->nts", query[number], key[number], preferred_element_type=dtype
             )
             of_row = {n: term[number % len(term)] for n, term in terms.items()}

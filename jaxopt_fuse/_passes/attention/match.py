@@ -20,6 +20,7 @@ from jaxopt_fuse._scan.refusal import Refusal
 
 _ON_THE_WAY = {*ADDITIONS, CAST, "div", "mul", "reshape", "select_n", "sub"}
 _FARTHEST = 24  # nodes between a product and its `exp`
+_ONE = Polynomial.of(1)
 
 Role = str | int
 
@@ -32,6 +33,8 @@ class Match:
       operand of the change at some position.
     masks_weights: Whether the weights are set to zero where the scores were hidden.
     multiplies: Whether that may be by a product.
+    gate: What the weights are multiplied by, if that is the same for all of a query's keys.
+    scales: The numbers by which the "query" or "key" is multiplied on its way to the product.
     """
 
     product: ir.Node
@@ -43,11 +46,12 @@ class Match:
     weights_dtype: object = None
     masks_weights: bool | None = None
     multiplies: bool = False
+    gate: Named | None = None
+    scales: dict[Role, float] = dataclasses.field(default_factory=dict)
 
     def take(self, role: str, array: Named) -> bool:
         """Whether `array` is the operand of that role, or the first that could be."""
-        source = source_of(array, "up")
-        source = source if source.present == array.present else array
+        source = source_of(array, "up", whole=True)
         return self.operands.setdefault(role, source) == source
 
 
@@ -94,7 +98,7 @@ def match(product: ir.Node, graph: ir.Graph) -> Match | None:
     found.take("query", query)
     found.take("key", key)
     proof = _Proof(found, trail, trail.softmax[1])
-    unproven = [node for node in trail.ends if not proof.explains(node)]
+    unproven = [node for node in sorted(trail.ends, key=proof.terms) if not proof.explains(node)]
     if "value" not in found.operands and not proof.altered:
         return None
     if any(node.op in RANDOM for node in ir.ancestors(proof.altered)):
@@ -121,8 +125,14 @@ class _Proof:
         assert total is not None
         self.weights = Polynomial.of(exp) * total
         self.altered: list[ir.Value] = []
+        self._gate: Polynomial | None = None  # until some reader shows it
         self._of_keys = found.operands["key"].present
         self._of_queries = found.operands["query"].present
+
+    def terms(self, node: ir.Node) -> int:
+        """Weights have one, and come first: they show the mask and gate that a gradient has."""
+        meanings = map(self.trail.meanings.get, node.inputs)
+        return sum(len(x.terms) for x in meanings if isinstance(x, Polynomial))
 
     def explains(self, node: ir.Node) -> bool:
         followed = [value for value in node.inputs if value in self.trail.meanings]
@@ -155,11 +165,16 @@ class _Proof:
         return self.found.take(operand, other)
 
     def _are_weights(self, meaning: Polynomial) -> bool:
-        """They may be masked again after the softmax, if they are so for every reader."""
+        """They may be masked again after the softmax, and gated, if so for every reader."""
         mask, found = self.trail.mask, self.found
-        is_masked = mask is not None and meaning.is_close(mask * self.weights)
-        if not is_masked and not meaning.is_close(self.weights):
+        others = (x for x in meaning.symbols if self.trail.keys not in x.axes)
+        gates = {x.identity: Polynomial.of(x) for x in others if isinstance(x.identity, Named)}
+        array, gate = next(iter(gates.items()), (None, _ONE))
+        weights = self.weights * (self._gate or gate)
+        is_masked = mask is not None and meaning.is_close(mask * weights)
+        if not is_masked and not meaning.is_close(weights):
             return False
+        self._gate, found.gate = gate, array
         found.masks_weights = is_masked if found.masks_weights is None else found.masks_weights
         return found.masks_weights == is_masked
 
@@ -196,7 +211,7 @@ class _Proof:
         for symbol in meaning.symbols:
             if (operands := self._as_cotangent_of_weights(symbol)) is None:
                 continue
-            weighted = self.weights * Polynomial.of(symbol)
+            weighted = self.weights * Polynomial.of(symbol) * (self._gate or _ONE)
             expected: Polynomial | None = weighted + -self.weights * weighted.summed(
                 self.trail.keys
             )
