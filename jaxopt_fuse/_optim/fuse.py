@@ -105,14 +105,17 @@ def _run_fused(step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     leaves, treedef = jax.tree.flatten(arguments)
     arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
     others = [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
+    structures = []
 
     def flat_step(arrays: list[Any]) -> Any:
-        return step(*jax.tree.unflatten(treedef, _merge(arrays, others)))
+        result = step(*jax.tree.unflatten(treedef, _merge(arrays, others)))
+        structures.append(jax.tree.structure(result))
+        return result
 
-    jaxpr, shapes = jax.make_jaxpr(flat_step, return_shape=True)(arrays)
+    jaxpr = jax.make_jaxpr(flat_step)(arrays)
     context = Context(locate(map(placement_of, arrays)), may_be_differentiated=True)
     graph = optimize(read(jaxpr), ("buckets",), context)
-    return jax.tree.unflatten(jax.tree.structure(shapes), emit(graph, *arrays))
+    return jax.tree.unflatten(structures[0], emit(graph, *arrays))
 
 
 def _merge(arrays: Sequence[Any], others: Sequence[Any]) -> list[Any]:

@@ -128,8 +128,12 @@ def _is_landmark(node: Any) -> bool:
 
 def _scalers_in(layout: Layout) -> list[_Scaler]:
     if layout not in _scalers_by_layout:
-        positions = layout.treedef.unflatten(range(layout.treedef.num_leaves))
-        _scalers_by_layout[layout] = list(_find_scalers(positions))
+        tree = layout.stand_in()
+        positions = {id(leaf): index for index, leaf in enumerate(jax.tree.leaves(tree))}
+        _scalers_by_layout[layout] = [
+            scaler._replace(fields=tuple(positions[id(field)] for field in scaler.fields))
+            for scaler in _find_scalers(tree)
+        ]
     return _scalers_by_layout[layout]
 
 

@@ -18,6 +18,7 @@ from jaxopt_fuse._packing.packed import (
     pack_leaves,
     warn_of_lost_writes,
 )
+from jaxopt_fuse._packing.structure import graft, root
 
 Tree = TypeVar("Tree")
 
@@ -127,12 +128,11 @@ def pack_like(plain: Any, like: Any, name: str = "tree") -> Any:
 def plain_structure(tree: Any) -> jax.tree_util.PyTreeDef:
     """The structure that `tree` has when it is unpacked."""
 
-    def skeleton(node: Any) -> Any:
-        if not is_packed(node):
-            return 0
-        return node._layout.treedef.unflatten([0] * len(node._layout.shapes))
+    def plain(part: jax.tree_util.PyTreeDef) -> jax.tree_util.PyTreeDef:
+        kind, layout = root(part)
+        return layout.treedef if kind is Packed else part
 
-    return jax.tree.structure(jax.tree.map(skeleton, tree, is_leaf=is_packed))
+    return graft(jax.tree.structure(tree), plain, Packed)
 
 
 def unpacked_shapes(tree: Any) -> Any:

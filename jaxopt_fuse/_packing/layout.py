@@ -67,8 +67,12 @@ class Layout:
 
     @functools.cached_property
     def paths(self) -> tuple[Any, ...]:
-        skeleton = self.treedef.unflatten(range(len(self.shapes)))
-        return tuple(path for path, _ in jax.tree.leaves_with_path(skeleton))
+        return tuple(path for path, _ in jax.tree.leaves_with_path(self.stand_in()))
+
+    def stand_in(self) -> Any:
+        """The plain tree, of zeros that take no memory. A constructor may look at their shapes."""
+        shapes = ([n if isinstance(n, int) else 1 for n in shape] for shape in self.shapes)
+        return self.treedef.unflatten(np.broadcast_to(np.float32(0), shape) for shape in shapes)
 
     @functools.cached_property
     def keys(self) -> tuple[str, ...]:

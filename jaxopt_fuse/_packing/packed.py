@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import sys
@@ -201,8 +202,15 @@ class _Slot:
 
 
 def _skeleton(packed: Packed) -> Any:
+    """The plain tree, of `_Slot`s; or a copy of it, if one of its classes takes only arrays."""
     treedef = packed._layout.treedef
-    return treedef.unflatten(map(_Slot, range(treedef.num_leaves)))
+    slots = list(map(_Slot, range(treedef.num_leaves)))
+    with contextlib.suppress(Exception):  # from the user's constructor
+        skeleton = treedef.unflatten(slots)
+        if list(map(id, jax.tree.leaves(skeleton))) == list(map(id, slots)):
+            return skeleton
+    require_alive(packed, "packed")
+    return treedef.unflatten(copied_leaves(packed, range(treedef.num_leaves)))
 
 
 def _fill(packed: Packed, part: Any) -> Any:

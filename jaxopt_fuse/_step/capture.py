@@ -153,7 +153,8 @@ class _Call:
 
         statics = find_statics(self.outputs, self.result)
         self.outputs = [
-            x if flag else output(x) for x, flag in zip(self.outputs, statics, strict=True)
+            x if flag or isinstance(x, jax.ShapeDtypeStruct) else output(x)
+            for x, flag in zip(self.outputs, statics, strict=True)
         ]
         self.inputs = [
             numbers.get(id(leaf)) or (output(leaf) if isinstance(leaf, jax.Array) else leaf)

@@ -31,10 +31,19 @@ def call_guarded(
     result = call.apply(fun)
     for name, node, before in objects:
         after = jax.tree.leaves(node, lambda x, node=node: x is not node)  # type: ignore[misc]
-        if len(after) != len(before) or not all(map(operator.is_, after, before)):
+        if not _are_same(after, before) and _holds_its_leaves(node):
             # Read only now, so that a change inside a dictionary shows on both sides.
             _require_returned(name, node, jax.tree.leaves(before, may_change), result, may_change)
     return result
+
+
+def _are_same(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def _holds_its_leaves(node: Any) -> bool:
+    """One that computes them each time it is flattened only seems to have changed."""
+    return _are_same(jax.tree.leaves(node), jax.tree.leaves(node))
 
 
 def _objects(
@@ -94,7 +103,10 @@ def guard_static_leaves(arguments: Mapping[str, Any]) -> Iterator[None]:
 
 
 def _has_attributes(node: Any) -> bool:
-    return is_static(node) and isinstance(getattr(node.value, "__dict__", None), dict)
+    """Those of a `jit` function are its caches, which a call may fill."""
+    if not is_static(node) or node.kind.__module__.startswith("jaxopt_fuse."):
+        return False
+    return isinstance(getattr(node.value, "__dict__", None), dict)
 
 
 def _holds_tracer(value: Any) -> bool:

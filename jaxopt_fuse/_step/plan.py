@@ -9,6 +9,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxopt_fuse._ir import Editor, Graph, Value, emit, reads_all, replay
 from jaxopt_fuse._packing.layout import Layout
+from jaxopt_fuse._packing.structure import LEAF, graft
 from jaxopt_fuse._passes.pipeline import optimize
 from jaxopt_fuse._passes.record import Context, Decision
 from jaxopt_fuse._step.call.signature import Arguments, Signature
@@ -17,7 +18,7 @@ from jaxopt_fuse._step.capture import Capture, Part, capture
 from jaxopt_fuse._step.donation.links import Links
 from jaxopt_fuse._step.donation.reuse import Reuse, find_reuse
 from jaxopt_fuse._step.donation.rule import find_state
-from jaxopt_fuse._step.objects.freezing import holds_new
+from jaxopt_fuse._step.objects.freezing import hides_parts
 from jaxopt_fuse._step.repack import choose_layouts, rebuild
 
 
@@ -70,14 +71,18 @@ def make_plan(
         original, passes, dataclasses.replace(context, may_be_differentiated=not donate)
     )
     reuse = find_reuse(state, call, graph, result) if state and donate else None
-    has_statics = not all(isinstance(leaf, Value) for leaf in captured.outputs)
-    has_hidden = has_statics or holds_new(result.unflatten(graph.outputs))
     is_unchanged = graph is captured.graph and not captured.layouts
     as_written = captured.jaxpr if is_unchanged and reads_all(graph, captured.jaxpr) else None
-    return Plan(original, graph, result, has_hidden, context.decisions, reuse, as_written)
+    return Plan(original, graph, result, hides_parts(result), context.decisions, reuse, as_written)
 
 
 def _pack_result(captured: Capture, layouts: dict[Part, Layout]) -> tuple[Graph, PyTreeDef]:
+    if not layouts:
+        parts = (
+            LEAF if isinstance(x, Value) else jax.tree.structure(static(x))
+            for x in captured.outputs
+        )
+        return captured.graph, graft(captured.result.treedef, lambda _: next(parts))
     structures = []
 
     def assemble(*arrays: Any) -> Any:
@@ -87,10 +92,6 @@ def _pack_result(captured: Capture, layouts: dict[Part, Layout]) -> tuple[Graph,
         structures.append(jax.tree.structure(result))
         return result
 
-    graph = captured.graph
-    if layouts:
-        editor = Editor(graph)
-        graph = editor.finish(editor.call(assemble, *graph.outputs))
-    else:
-        assemble(*graph.outputs)
+    editor = Editor(captured.graph)
+    graph = editor.finish(editor.call(assemble, *captured.graph.outputs))
     return graph, structures[0]

@@ -5,10 +5,11 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jax.tree_util import PyTreeDef, default_registry, tree_structure
+from jax.tree_util import PyTreeDef
 
 from jaxopt_fuse._packing.layout import Layout
 from jaxopt_fuse._packing.packed import pack_leaves
+from jaxopt_fuse._packing.structure import shell
 from jaxopt_fuse._step.capture import Capture, Part
 from jaxopt_fuse._step.donation.links import Link, Links
 
@@ -67,15 +68,10 @@ def rebuild(part: Part, leaves: Sequence[Any], layouts: Mapping[Part, Layout]) -
         return pack_leaves(layout, own)
     inside = {other: layout for other, layout in layouts.items() if other.start in part.leaves}
     inside.pop(part, None)
-    node = part.treedef.node_data()
-    if node is None or not inside:
+    if part.treedef.node_data() is None or not inside:
         return part.treedef.unflatten(own)
     children, start = [], part.start
     for child in part.treedef.children():
         children.append(rebuild(Part(start, child), leaves, inside))
         start += child.num_leaves
-    shell = PyTreeDef.from_node_data_and_children(default_registry, node, [_LEAF] * len(children))
-    return shell.unflatten(children)
-
-
-_LEAF = tree_structure(0)
+    return shell(part.treedef).unflatten(children)

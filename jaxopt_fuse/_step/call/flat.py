@@ -14,7 +14,7 @@ import jax
 from jax.tree_util import PyTreeDef
 
 from jaxopt_fuse._host.arguments import is_concrete
-from jaxopt_fuse._step.call.shardings import Shardings, is_none
+from jaxopt_fuse._step.call.shardings import Shardings, broadcast
 from jaxopt_fuse._step.call.signature import Arguments
 from jaxopt_fuse._step.donation.memories import memory_kind, within_memories
 from jaxopt_fuse._step.plan import Plan
@@ -132,12 +132,7 @@ def make_convention(
 
 def for_each_leaf(shardings: Shardings | None, structure: PyTreeDef) -> tuple[Any, ...] | None:
     """A prefix of `structure`, repeated for each leaf. Raises ValueError if it is no prefix."""
-    if shardings is None:
-        return None
-    treedef: PyTreeDef
-    prefixes, treedef = jax.tree.flatten(shardings.tree, is_none)
-    parts = treedef.flatten_up_to(structure.unflatten([0] * structure.num_leaves))
-    return tuple(x for x, part in zip(prefixes, parts, strict=True) for _ in jax.tree.leaves(part))
+    return None if shardings is None else broadcast(shardings.tree, structure)
 
 
 def _is_placement(option: Any) -> bool:

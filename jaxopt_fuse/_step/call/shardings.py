@@ -9,8 +9,9 @@ from jax.experimental.layout import Format
 from jax.tree_util import PyTreeDef, keystr, treedef_is_leaf
 
 from jaxopt_fuse._packing.layout import Layout
-from jaxopt_fuse._packing.packed import assemble, is_packed
-from jaxopt_fuse._step.call.static import is_static
+from jaxopt_fuse._packing.packed import Packed, assemble, is_packed
+from jaxopt_fuse._packing.structure import root, shell, up_to
+from jaxopt_fuse._step.call.static import Static
 from jaxopt_fuse._step.objects.frozen import Frozen, is_frozen
 
 
@@ -57,28 +58,36 @@ def without_rules(prefix: Any) -> Any:
 
 def fit(prefix: Any, structure: PyTreeDef, name: str) -> Shardings:
     """The option `name`, for a tree with packed parts, hidden static leaves or frozen objects."""
-    skeleton = structure.unflatten([0] * structure.num_leaves)
-    leaves, treedef = jax.tree.flatten(_fit(prefix, skeleton, name), is_leaf=is_none)
+    leaves, treedef = jax.tree.flatten(_fit(prefix, structure, name), is_leaf=is_none)
     return Shardings(tuple(leaves), treedef)
 
 
-def _fit(prefix: Any, tree: Any, name: str) -> Any:
-    if is_static(tree):
+def _fit(prefix: Any, structure: PyTreeDef, name: str) -> Any:
+    kind, data = root(structure)
+    if kind is Static:
         return None
     if is_rule(prefix) or prefix is AsArguments:
-        return jax.tree.map(_own_shardings, tree, is_leaf=is_frozen)
+        skeleton = structure.unflatten([0] * structure.num_leaves)
+        return jax.tree.map(_own_shardings, skeleton, is_leaf=is_frozen)
     parts, node = _children(prefix)
     if treedef_is_leaf(node):
         return prefix
-    if is_packed(tree) and not is_packed(prefix):
-        return _fit_packed(prefix, tree._layout, name)
-    subtrees, expected = _children(tree)
-    if node != expected:
+    if kind is Packed and not is_packed(prefix):
+        return _fit_packed(prefix, data, name)
+    if node != shell(structure):
         return prefix  # for `jax.jit` to explain
     return node.unflatten(
         _fit(part, subtree, name + keystr(path))
-        for (path, part), (_, subtree) in zip(parts, subtrees, strict=True)
+        for (path, part), subtree in zip(parts, structure.children(), strict=True)
     )
+
+
+def broadcast(prefix: Any, structure: PyTreeDef) -> tuple[Any, ...]:
+    """The entry of `prefix` for each leaf of `structure`. Raises ValueError if it is no prefix."""
+    treedef: PyTreeDef
+    entries, treedef = jax.tree.flatten(prefix, is_none)
+    pairs = zip(entries, up_to(treedef, structure), strict=True)
+    return tuple(entry for entry, part in pairs for _ in range(part.num_leaves))
 
 
 def _children(tree: Any) -> tuple[list[tuple[Any, Any]], PyTreeDef]:
@@ -92,8 +101,10 @@ def _own_shardings(node: Any) -> Frozen | None:
 
 
 def _fit_packed(prefix: Any, layout: Layout, name: str) -> Any:
-    plain = layout.treedef.unflatten([0] * len(layout.shapes))
-    each = layout.treedef.flatten_up_to(jax.tree.broadcast(prefix, plain, is_leaf=is_none))
+    try:
+        each = broadcast(prefix, layout.treedef)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a tree prefix of the plain tree: {error}") from None
     buckets = [_for_bucket(each, bucket.members, layout, name) for bucket in layout.buckets]
     loose = [None if callable(each[index]) else each[index] for index in layout.loose]
     return assemble(layout, [*buckets, *loose])

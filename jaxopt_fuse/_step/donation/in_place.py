@@ -25,7 +25,7 @@ from jaxopt_fuse._step.call.static import is_static
 from jaxopt_fuse._step.donation import room
 from jaxopt_fuse._step.donation.copies import Copier, is_spread, shared
 from jaxopt_fuse._step.donation.ledger import Ledger, Slots, Verdict
-from jaxopt_fuse._step.objects.freezing import holds_new, reveal
+from jaxopt_fuse._step.objects.freezing import hides_parts, reveal
 
 # The leaves and structure of `(args, kwargs)`, and the reference count of each node, in preorder.
 Census = tuple[list[Any], PyTreeDef, list[int]]
@@ -112,8 +112,7 @@ class InPlace:
         self._unchanged = _picker([index for index, _ in convention.handed_back])
         self._placements = [convention.placement(*pair) for pair in convention.handed_back]
         self._outputs = _picker([places[output] for output in range(len(order))])
-        result = convention.result.unflatten(order)
-        self._hides = holds_new(result) or any(map(is_static, jax.tree.leaves(result, is_static)))
+        self._hides = hides_parts(convention.result)
         self._checks_always = False
 
     def accepts(self, census: Census) -> bool:

@@ -2,15 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 from jax.tree_util import PyTreeDef
 
 from jaxopt_fuse._ir import Graph
-from jaxopt_fuse._packing.packed import is_packed
+from jaxopt_fuse._packing.packed import Packed
+from jaxopt_fuse._packing.structure import ends, root
 from jaxopt_fuse._step.call.signature import Arguments
-from jaxopt_fuse._step.call.static import is_static
+from jaxopt_fuse._step.call.static import Static
 from jaxopt_fuse._step.donation.rule import State
 
 
@@ -31,8 +31,8 @@ class Reuse:
 
 
 def find_reuse(state: State, call: Arguments, graph: Graph, result: PyTreeDef) -> Reuse:
-    inputs = list(_buffers(call.values()))
-    outputs = list(_buffers(result.unflatten(graph.outputs)))
+    inputs = list(_buffers(jax.tree.structure(call.values())))
+    outputs = list(_buffers(result))
     starting_at = {leaf: position for position, (leaf, _) in enumerate(outputs)}
     successors = {}
     for index, (leaf, _) in enumerate(inputs):
@@ -54,13 +54,14 @@ def find_reuse(state: State, call: Arguments, graph: Graph, result: PyTreeDef) -
     return Reuse(state, successors, unchanged, expendable)
 
 
-def _buffers(tree: Any) -> Iterator[tuple[int, bool]]:
+def _buffers(structure: PyTreeDef) -> Iterator[tuple[int, bool]]:
     """For each buffer: the position of its first leaf once unpacked, and whether it is packed."""
     start = 0
-    for node in jax.tree.leaves(tree, is_leaf=lambda x: is_packed(x) or is_static(x)):
-        if is_packed(node):
-            pairs = zip(node._layout.firsts, node._arrays, strict=True)
-            yield from ((start + first, True) for first, array in pairs if not is_static(array))
-        elif not is_static(node):
+    for part in ends(structure, Packed, Static):
+        kind, layout = root(part)
+        if kind is Packed:
+            pairs = zip(layout.firsts, part.children(), strict=True)
+            yield from ((start + first, True) for first, x in pairs if root(x)[0] is not Static)
+        elif kind is not Static:
             yield start, False
-        start += len(node._layout.shapes) if is_packed(node) else 1
+        start += len(layout.shapes) if kind is Packed else 1

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef
 
+from jaxopt_fuse._packing.structure import ends, root
 from jaxopt_fuse._step.call.shardings import is_none, is_rule
-from jaxopt_fuse._step.call.static import show_statics
+from jaxopt_fuse._step.call.static import Static, show_statics
 from jaxopt_fuse._step.objects.frozen import Frozen, Outline, is_frozen, is_state
 from jaxopt_fuse._step.objects.modes import Mode
 
@@ -84,6 +85,13 @@ def freeze_new(result: Any, out_shardings: Any) -> Any:
 
 def holds_new(tree: Any) -> bool:
     return any(map(_is_new, jax.tree.leaves(tree, is_frozen)))
+
+
+def hides_parts(result: PyTreeDef) -> bool:
+    """Whether `reveal` has anything to do for a result of this structure."""
+    has_statics = any(kind is Static for kind, _ in map(root, ends(result, Static)))
+    objects = (data for kind, data in map(root, ends(result, Frozen)) if kind is Frozen)
+    return has_statics or any(outline.is_new for outline in objects)
 
 
 def reveal(result: Any) -> Any:
