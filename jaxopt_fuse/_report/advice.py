@@ -23,16 +23,25 @@ _FEWEST_BUFFERS_SAVED = 8
 _SMALLEST_SHARE_OF_MEMORY = 0.05
 
 
-def advise(program: Program, plan: Plan) -> list[str]:
+def advise(program: Program, plan: Plan, flags: list[str]) -> list[str]:
+    """`flags` are those of JAX's for debugging that the caller has on."""
     assert plan.reuse is not None
     updated = state_arguments(program, plan.reuse) if plan.reuse.state.updated else []
     return [
+        *_debug_flags(program, flags),
         *advise_on_donation(program, plan),
         *_wasted_donation(program),
         *_packing(program, {*program.donated, *updated}),
         *_memory_budget(program, plan),
         *_callbacks(plan),
     ]
+
+
+def _debug_flags(program: Program, flags: list[str]) -> Iterator[str]:
+    if not program.step.options.donates_automatically:
+        flags = [name for name in flags if name != "jax_debug_infs"]  # JAX still donates
+    if flags and program.donated:
+        yield f"Turn off {listed(flags)}. Until then a call reuses nothing, unlike the one shown."
 
 
 def _packing(program: Program, state: set[Key]) -> Iterator[str]:

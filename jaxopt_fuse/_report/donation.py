@@ -7,7 +7,7 @@ import jax
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir.primitives import CALLS, CONTROL_FLOW, REARRANGING, SCATTERS
 from jaxopt_fuse._report.borrowed import shared_with_numpy
-from jaxopt_fuse._report.findings import Donation, format_bytes, listed
+from jaxopt_fuse._report.findings import BY_HAND, Donation, format_bytes, listed
 from jaxopt_fuse._report.program import Program, with_donation
 from jaxopt_fuse._step.call.signature import Key
 from jaxopt_fuse._step.donation.copies import shared
@@ -51,7 +51,7 @@ def _reason(program: Program, plan: Plan, indices: Sequence[int], has_lookalike:
     if all(isinstance(plan.graph.inputs[index].aval, jax.ref.AbstractRef) for index in indices):
         return "it is a jax.Ref, which changes in place"
     if not program.step.options.donates_automatically:
-        return "donated by hand" if is_offered else "not donated by hand"
+        return BY_HAND if is_offered else "not donated by hand"
     if all(index in reuse.unchanged for index in indices):
         return "it is returned unchanged"
     changed = (reuse.successors.keys() - reuse.unchanged.keys()).intersection(indices)

@@ -21,6 +21,8 @@ from jaxopt_fuse._step.call.signature import Arguments
 from jaxopt_fuse._step.jitted import Jitted
 from jaxopt_fuse._step.objects.calls import freeze
 
+_FLAGS_THAT_STOP_DONATION = "jax_debug_nans", "jax_debug_infs", "jax_disable_jit"
+
 
 def explain(fun: Callable[..., Any], /, *args: Any, measure: bool = False, **kwargs: Any) -> Report:
     """Say what `jf.jit` does to a function on these arguments, and what to try next.
@@ -55,6 +57,12 @@ def explain(fun: Callable[..., Any], /, *args: Any, measure: bool = False, **kwa
     measure = as_flag(measure, "measure")
     jitted, call = _as_jitted(fun, Arguments(args, kwargs))
     _check_arguments(jitted, call, measure)
+    flags = [name for name in _FLAGS_THAT_STOP_DONATION if getattr(jax.config, name)]
+    with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
+        return _compare(jitted, call, measure, flags)
+
+
+def _compare(jitted: Jitted[..., Any], call: Arguments, measure: bool, flags: list[str]) -> Report:
     if takes_objects := jitted._takes_objects(call):
         call = freeze(jitted._step, call)
         jitted = cast(Jitted[..., Any], jitted._pure)
@@ -74,7 +82,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, measure: bool = False, **kwa
         after=after.costs(steps),
         donation=list(find_donations(after, plan)),
         stalls=list(find_stalls(plan.graph)),
-        advice=advise(after, plan),
+        advice=advise(after, plan, flags),
         measurement=measuring.measure(before, after, takes_objects) if measure else None,
     )
 

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from jaxopt_fuse._passes.record import Decision
 
+BY_HAND = "donated by hand"  # the reason for a donation that `jax.jit` makes too
+
 
 @dataclasses.dataclass(frozen=True)
 class Costs:

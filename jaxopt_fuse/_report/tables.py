@@ -5,7 +5,14 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jaxopt_fuse._report.findings import Difference, Findings, Measurement, format_bytes, short
+from jaxopt_fuse._report.findings import (
+    BY_HAND,
+    Difference,
+    Findings,
+    Measurement,
+    format_bytes,
+    short,
+)
 
 _DIFFERENCES_SHOWN = 8
 
@@ -41,8 +48,10 @@ def _why_no_gain(findings: Findings) -> str | None:
     rewrites = (
         f"rewrites were declined ({', '.join(declined)})" if declined else "no rewrite applies"
     )
-    donates = any(x.offered_bytes for x in findings.donation)
-    return f"{rewrites}, and {'nothing more' if donates else 'nothing'} is donated"
+    donated = [x for x in findings.donation if x.offered_bytes]
+    if not all(x.reason.startswith(BY_HAND) for x in donated):
+        return f"{rewrites}, and donation does not lower the peak"
+    return f"{rewrites}, and {'nothing more' if donated else 'nothing'} is donated"
 
 
 def tables(findings: Findings) -> list[Table]:

@@ -169,6 +169,15 @@ def idle():
     return jf.explain(jnp.sin, X)
 
 
+@pytest.mark.parametrize("flag", ["debug_nans", "debug_infs", "disable_jit"])
+def test_a_flag_that_stops_donation_is_named(flag):
+    with getattr(jax, flag)(True):
+        report = jf.explain(functools.partial(descend), make_params(), X)
+        assert not jf.explain(jnp.sin, X).advice
+    assert f"Turn off `jax_{flag}`" in report.advice[0]
+    assert report.donation == jf.explain(descend, make_params(), X).donation
+
+
 class TestTheFirstLine:
     def first_line(self, report):
         return " ".join(str(report).partition("\n\n")[0].split())
@@ -186,6 +195,15 @@ class TestTheFirstLine:
     def test_when_memory_is_gained(self):
         report = jf.explain(descend, make_params(), X)
         assert self.first_line(report) == f"descend on {report.device}"
+
+    @pytest.mark.parametrize(
+        ("options", "why"),
+        [({}, "donation does not lower the peak"), ({"donate_argnums": 0}, "nothing more is")],
+    )
+    def test_when_donation_gains_nothing(self, options, why):
+        report = jf.explain(jf.jit(descend, **options), make_params(), X)
+        report = dataclasses.replace(report, before=report.after, rewrites=[])
+        assert why in self.first_line(report)
 
     def test_names_are_not_read_as_markup(self, idle):
         name = "[b]x[/b]:x:"
