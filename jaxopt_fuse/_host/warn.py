@@ -10,7 +10,7 @@ _PLUMBING = "jax", "jaxlib", "jaxopt_fuse"
 
 def warn_caller(message: str) -> None:
     packages = _callers()
-    inside = (package in (*_PLUMBING, "optax") for package in packages)
+    inside = (package in (*_PLUMBING, "optax", "equinox") for package in packages)
     level = next((depth for depth, is_inside in enumerate(inside) if not is_inside), len(packages))
     warnings.warn(message, RuntimeWarning, stacklevel=level + 1)
 

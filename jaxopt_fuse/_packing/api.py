@@ -95,6 +95,33 @@ def holds_packed(tree: Any) -> bool:
     return any(map(is_packed, jax.tree.leaves(tree, is_leaf=is_packed)))
 
 
+def close_gaps(tree: Any) -> Any:
+    """`tree`, where a `Packed` counts no None among its leaves; the same object if none did.
+
+    `equinox.filter` puts None in the place of a loose leaf, so the plain tree has one leaf fewer.
+    """
+    nodes: list[Any] = []
+    jax.tree_util.default_registry.flatten(tree, nodes.append)  # with no Python for each leaf
+    if Packed not in map(type, nodes) or not any(map(_gaps, nodes)):
+        return tree
+
+    def close(node: Any) -> Any:
+        if not (gaps := _gaps(node)):
+            return node
+        count = len(node._layout.buckets)
+        loose = [leaf for leaf in node._arrays[count:] if leaf is not None]
+        return assemble(node._layout.without(gaps), [*node._arrays[:count], *loose])
+
+    return jax.tree.map(close, tree, is_leaf=is_packed)
+
+
+def _gaps(node: Any) -> set[int]:
+    if not is_packed(node):
+        return set()
+    pairs = zip(node._layout.loose, node._arrays[len(node._layout.buckets) :], strict=True)
+    return {index for index, leaf in pairs if leaf is None}
+
+
 def pack_tree(plain: Any, max_leaf_size: int = DEFAULT_MAX_LEAF_SIZE) -> Packed:
     """`pack` without copies, of a tree that holds no `Packed`."""
     leaves, treedef = jax.tree.flatten(plain)

@@ -13,7 +13,7 @@ import math
 import re
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +25,7 @@ from jaxopt_fuse._ir import is_split, may_be_partitioned
 from jaxopt_fuse._packing.buffers import placement_of
 from jaxopt_fuse._packing.flat import MAX_OPERANDS
 from jaxopt_fuse._packing.roles import find_roles
+from jaxopt_fuse._packing.structure import LEAF, graft
 
 Shape = tuple[int, ...]
 
@@ -109,7 +110,7 @@ class Layout:
                 f"{owner} has {held} in place of the flat buffer of {size} elements that holds "
                 f"{jax.tree_util.keystr(self.paths[min(bucket.members)])} and "
                 f"{len(bucket.members) - 1} more. If it was stored, restore an intact copy. To "
-                "change the shapes of leaves, map over jaxopt_fuse.unpack(tree) instead."
+                "filter, replace or reshape leaves, work on jaxopt_fuse.unpack(tree) instead."
             )
 
     def batch(self, bucket: Bucket, leaves: Sequence[Any]) -> Shape:
@@ -150,6 +151,17 @@ class Layout:
             buckets += (Bucket(key[0], tuple(x)) for key, x in groups.items() if len(x) > 1)
         layout = _intern(self.treedef, self.shapes, tuple(buckets))
         return layout if layout.misfit(leaves) is None else None
+
+    def without(self, gaps: Collection[int]) -> Layout:
+        """The layout of the tree that has None for the loose leaves at these positions."""
+        positions = range(len(self.shapes))
+        kept = {old: new for new, old in enumerate(x for x in positions if x not in gaps)}
+        parts = (LEAF if index in kept else jax.tree.structure(None) for index in positions)
+        return _intern(
+            graft(self.treedef, lambda _: next(parts)),
+            tuple(self.shapes[index] for index in kept),
+            tuple(Bucket(x.dtype, tuple(map(kept.__getitem__, x.members))) for x in self.buckets),
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _intern, (self.treedef, self.shapes, self.buckets)

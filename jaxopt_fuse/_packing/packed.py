@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from jaxopt_fuse._packing.buffers import copy_leaf, in_own_memory, require_alive
 from jaxopt_fuse._packing.cutting import cut_out
 from jaxopt_fuse._packing.edits import Copy, as_members, replace_parts
 from jaxopt_fuse._packing.layout import DEFAULT_MAX_LEAF_SIZE, Layout, make_layout
+from jaxopt_fuse._packing.structure import root
 
 _join = jax.jit(flat.join, static_argnums=1)
 
@@ -58,6 +59,11 @@ class Packed(metaclass=_NamesTheFix):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") and name not in ("_asdict", "_replace"):  # a named tuple's
             raise AttributeError(name)
+        if name == "inference" and is_called_by("equinox"):
+            _warn_of_hidden_flags(self._layout)
+        kind, _ = root(self._layout.treedef)
+        if isinstance(getattr(kind, name, None), property | functools.cached_property):
+            return _lend(self, f"packed.{name}", lambda: getattr(_copied(self), name))
         skeleton = _skeleton(self)
         part = getattr(skeleton, name)
         if getattr(part, "__self__", None) is skeleton:
@@ -209,7 +215,12 @@ def _skeleton(packed: Packed) -> Any:
         skeleton = treedef.unflatten(slots)
         if list(map(id, jax.tree.leaves(skeleton))) == list(map(id, slots)):
             return skeleton
+    return _copied(packed)
+
+
+def _copied(packed: Packed) -> Any:
     require_alive(packed, "packed")
+    treedef = packed._layout.treedef
     return treedef.unflatten(copied_leaves(packed, range(treedef.num_leaves)))
 
 
@@ -227,8 +238,12 @@ def _hand_out(packed: Packed, name: str, part: Any) -> Any:
     structure: Any = jax.tree.structure(part)
     if structure.num_nodes == 1 or not any(isinstance(x, _Slot) for x in jax.tree.leaves(part)):
         return _fill(packed, part)
+    return _lend(packed, name, lambda: _fill(packed, part))
+
+
+def _lend(packed: Packed, name: str, make: Callable[[], Any]) -> Any:
     object.__setattr__(packed, "_copies", [copy for copy in packed._copies if copy.matters()])
-    copy = Copy(name, lambda: _fill(packed, part))
+    copy = Copy(name, make)
     object.__setattr__(packed, "_copies", [*packed._copies, copy])
     return copy.tree
 
@@ -242,6 +257,12 @@ def warn_of_lost_writes(packed: Packed) -> None:
             "the old value. Change the part, and pass it to packed.replace(name=part). For a "
             "copy that is yours to change, use jaxopt_fuse.unpack(packed)."
         )
+
+
+def _warn_of_hidden_flags(layout: Layout) -> None:
+    """`equinox.nn.inference_mode` asks each node for its flag, and would find none inside."""
+    if any(jax.tree_util.GetAttrKey("inference") in path for path in layout.paths):
+        warn_caller(f"equinox cannot set this model's inference flags, since {_FIX}.")
 
 
 def _unpacked(packed: Packed) -> Any:

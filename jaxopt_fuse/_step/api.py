@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import jax
 
+from jaxopt_fuse._packing.api import close_gaps
 from jaxopt_fuse._passes.pipeline import DEFAULT_PASSES
 from jaxopt_fuse._step.call.programs import shared_programs
 from jaxopt_fuse._step.call.signature import Arguments
@@ -153,7 +154,8 @@ def rewrite(
 
 
 def _run_rewritten(step: Step, /, *args: Any, **kwargs: Any) -> Any:
-    call = Arguments(args, kwargs).map(lambda _, tree: jax.tree.map(_hide_unless_array, tree))
+    given = Arguments(args, kwargs)
+    call = given.map(lambda _, tree: jax.tree.map(_hide_unless_array, close_gaps(tree)))
     context = step.options.context(jax.tree.leaves(call.values()))
     plan = make_plan(step.freezing(), call, step.options.passes, context, donate=False)
     return reveal(plan.run(call))

@@ -142,3 +142,22 @@ def test_equinox_settings_are_static():
     assert (np.asarray(apply(model, X)) == 0).any()
     negated = eqx.tree_at(lambda m: m[1].fn, eqx.nn.inference_mode(model), jnp.negative)
     np.testing.assert_array_equal(apply(negated, X), -X)
+
+
+@pytest.mark.parametrize("wrap", [jf.jit, jf.rewrite])
+def test_an_optimizer_made_from_a_filtered_packed_model(wrap):
+    eqx = pytest.importorskip("equinox")
+    step, (model, _, _), (expected, _) = reference(equinox)
+    step, packed = wrap(step), jf.pack(model)
+    opt_state = TX.init(eqx.filter(packed, eqx.is_array))
+    state, _ = train(step if wrap is jf.jit else eqx.filter_jit(step), (packed, opt_state, key()))
+    assert_trees_match(jf.unpack(state), expected)
+    assert isinstance(optax.tree.get(state[1], "trace"), jf.Packed)
+
+
+def test_inference_mode_says_that_it_cannot_reach_into_a_packed_model():
+    eqx = pytest.importorskip("equinox")
+    packed = jf.pack(eqx.nn.Sequential([eqx.nn.Dropout(0.5)]))
+    with pytest.warns(RuntimeWarning, match="inference flags.*unpack") as caught:
+        eqx.nn.inference_mode(packed)
+    assert {warning.filename for warning in caught} == {__file__}

@@ -33,6 +33,16 @@ def train_state():
     return TrainState.create(apply_fn=None, params=on_device(layers(2)), tx=optax.adam(0.1))
 
 
+def test_a_property_is_computed_from_the_arrays():
+    class State(TrainState):
+        is_new = property(lambda self: self.step == 0)
+        sizes = property(lambda self: jax.tree.map(lambda x: x.size, self.params))
+
+    plain = State.create(apply_fn=None, params=on_device(layers(2)), tx=optax.adam(0.1))
+    packed = jf.pack(plain)
+    assert packed.is_new and packed.sizes == plain.sizes
+
+
 def set_rate(state):
     state["opt"].hyperparams["learning_rate"] = 0.0
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import valid_jaxtype
 from jax.tree_util import PyTreeDef
 
+from jaxopt_fuse._packing.api import close_gaps
 from jaxopt_fuse._step.objects.equinox import inside_modules
 
 
@@ -41,6 +42,7 @@ def is_static(node: Any) -> bool:
 
 def hide_statics(tree: Any, name: str) -> Any:
     """The argument `name` with each static leaf in a `Static`; the same object if it has none."""
+    tree = close_gaps(tree)
     treedef: PyTreeDef
     leaves, treedef = jax.tree.flatten(tree)
     flags = find_statics(leaves, treedef)
