@@ -90,6 +90,11 @@ def test_a_carry_that_the_test_does_not_read_stops_with_its_row():
     check(jax.vmap(grown), normal(5, 2), np.arange(5, dtype=np.int32))
 
 
+def test_a_carry_that_starts_as_a_python_number_and_ends_as_an_array():
+    step = lambda s: (s[0] / 2, s[1] + s[0].sum())
+    check(lambda x: lax.while_loop(lambda s: s[0].max() > 1, step, (x, 0.0)), normal(5, scale=9))
+
+
 def halving(
     test, step=lambda x, is_on: jnp.where(is_on[:, None], x / 2, x), scalar=lambda n: n + 3
 ):

@@ -52,7 +52,12 @@ def run_as_kernel(editor: ir.Editor, node: ir.Node, site: Site) -> tuple[str, st
     if timing.KERNEL_MARGIN * mapped.step_seconds > timing.while_step_seconds(graph, site.target):
         raise Refusal("no-gain", "a kernel of its own would not be faster")
     require_usable()
-    editor.replace(node.outputs, editor.call(call, *node.inputs, like=node))
+
+    def function(*operands: Any) -> list[Any]:
+        """A carry that starts weakly typed may not end so."""
+        return list(map(ir.conform, call(*operands), node.outputs))
+
+    editor.replace(node.outputs, editor.call(function, *node.inputs, like=node))
     return mapped.description, mapped.kernel.source
 
 
@@ -63,7 +68,7 @@ def _way(graph: ir.Graph, num_consts: int, plain: Function, target: Target) -> _
     mapped = map_step(step, target)
 
     def as_written(*operands: Any) -> Any:
-        return plain(*operands[step.num_consts - num_consts :])
+        return list(map(ir.conform, plain(*operands[step.num_consts - num_consts :]), carry))
 
     def call(*operands: Any) -> list[Any]:
         consts = ir.emit(step.prologue, *operands[:num_consts])
@@ -112,7 +117,7 @@ def _by_rows(flat: ir.Graph, graph: ir.Graph, num_consts: int, node: ir.Node, si
         for n, stride in strides.items():
             dtype = results[n].dtype
             added = steps.max().astype(dtype) * np.array(stride).astype(dtype)
-            results[n] = ir.conform(operands[num_consts + n] + added, node.outputs[n])
+            results[n] = operands[num_consts + n] + added
         return results
 
     return _Way(mapped, with_counters)
