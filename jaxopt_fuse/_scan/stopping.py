@@ -23,7 +23,7 @@ _DECIDING = {"and": False, "or": True}  # an operand that settles the result
 def asks_any_row(step: ir.Graph) -> bool:
     """Whether the last result of `step` is an `any` of some flags, and other conditions."""
     test = step.outputs[-1]
-    return not test.shape and sum(_flags_of(x) is not None for x in _conjoined(test)) == 1
+    return not test.shape and sum(_is_any(*term) for term in _conjoined(test, True)) == 1
 
 
 def with_test_for_each_row(step: ir.Graph, num_consts: int) -> ir.Graph:
@@ -32,39 +32,42 @@ def with_test_for_each_row(step: ir.Graph, num_consts: int) -> ir.Graph:
     Raises a `Refusal` if an inactive row may change. Scalars in the carry count as a row's own.
     """
     before, (*after, test) = step.inputs[num_consts:], step.outputs
-    terms = {term: _flags_of(term) for term in _conjoined(test)}
-    flags, active = next(filter(None, terms.values()))
+    terms = list(_conjoined(test, True))
+    (flags,), active = next(
+        (x.node.inputs, truth) for x, truth in terms if x.node and _is_any(x, truth)
+    )
+    others = [term for term in terms if not _is_any(*term)]
+    shape = flags.shape
+    while shape[-1:] == (1,):  # as `keepdims` leaves them
+        shape = shape[:-1]
     known = _in_an_idle_row(step, before, flags, not active)
     rows = [(old, new) for old, new in zip(before, after, strict=True) if old.shape]
     if flags in ir.descendants(step, [x for x in before if not x.shape]) or not all(
-        old.shape[: flags.ndim] == flags.shape and known.get(new, new) == known.get(old, old)
+        old.shape[: len(shape)] == shape and known.get(new, new) == known.get(old, old)
         for old, new in rows
     ):
         raise Refusal("rows-depend", "a row that is done may change until all are: mask its step")
 
-    def goes_on(flags: Any, *others: Any) -> Any:
-        return functools.reduce(jnp.logical_and, others, flags if active else ~flags)
+    def goes_on(flags: Any, *scalars: Any) -> Any:
+        met = (x if truth else ~x for x, (_, truth) in zip(scalars, others, strict=True))
+        return functools.reduce(jnp.logical_and, met, (flags if active else ~flags).reshape(shape))
 
     editor = ir.Editor(step)
-    others = (term for term, found in terms.items() if found is None)
-    return editor.finish([*after, *editor.call(goes_on, flags, *others)])
+    return editor.finish([*after, *editor.call(goes_on, flags, *(x for x, _ in others))])
 
 
-def _conjoined(test: ir.Value) -> Iterator[ir.Value]:
-    if test.node is not None and test.op == "and":
-        yield from (term for x in test.node.inputs for term in _conjoined(x))
+def _conjoined(test: ir.Value, truth: bool) -> Iterator[tuple[ir.Value, bool]]:
+    """Terms, and what each of them has to be for `test` to be `truth`."""
+    if test.node is not None and test.op in ("not", "and" if truth else "or"):
+        for operand in test.node.inputs:
+            yield from _conjoined(operand, truth != (test.op == "not"))
     else:
-        yield test
+        yield test, truth
 
 
-def _flags_of(term: ir.Value, is_true: bool = True) -> tuple[ir.Value, bool] | None:
-    """Some flags, and what one of them has to be for `term` to be `is_true`."""
-    if term.node is None:
-        return None
-    if term.op == "not":
-        return _flags_of(term.node.inputs[0], not is_true)
-    is_any = term.op == ("reduce_or" if is_true else "reduce_and")
-    return (term.node.inputs[0], is_true) if is_any else None
+def _is_any(term: ir.Value, truth: bool) -> bool:
+    """Whether `term` is `truth` as soon as one of some flags is."""
+    return term.op == ("reduce_or" if truth else "reduce_and")
 
 
 def _in_an_idle_row(

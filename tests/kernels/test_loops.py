@@ -126,9 +126,10 @@ HALVED = np.float32([[1, 0], [9, 2], [3, 100], [np.nan, 3], [-0.0, -np.inf]])
     [
         halving(lambda on, n: on.any()),
         halving(lambda on, n: (n != -127) & ~jnp.all(~on)),
+        halving(lambda on, n: ~((n == -127) | jnp.all(~on))),
         halving(lambda on, n: on.any(), lambda x, on: x - jnp.where(on[:, None], 7, 0)),
     ],
-    ids=["any", "not all, and a limit", "less zero"],
+    ids=["any", "not all, and a limit", "neither all nor a limit", "less zero"],
 )
 def test_rows_that_are_batched_by_hand_stop_on_their_own(fun):
     assert stops_by_rows(fun, HALVED)
@@ -155,6 +156,14 @@ def test_a_flag_in_the_carry_stops_its_row():
     assert stops_by_rows(root, np.float32([2, -1, 900]))
 
 
+def test_flags_that_read_an_argument_and_keep_their_axes():
+    def shrink(x, tolerance):
+        is_on = lambda x: jnp.linalg.norm(x, axis=1, keepdims=True) > tolerance
+        return lax.while_loop(lambda x: is_on(x).any(), lambda x: jnp.where(is_on(x), x / 2, x), x)
+
+    assert stops_by_rows(shrink, HALVED[:4], np.float32(0.7))
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -165,8 +174,9 @@ def test_a_flag_in_the_carry_stops_its_row():
         {"step": lambda x, on: jnp.where(on[::-1, None], x, x / 2) - 1},
         {"scalar": lambda n: n * 3},
         {"test": lambda on, n: (on & (n > 0)).any()},
+        {"test": lambda on, n: ~(jnp.all(~on) & (n < 0))},
     ],
-    ids=["unmasked", "product", "negated", "mixed", "other row", "no counter", "flags of a scalar"],
+    ids=["unmasked", "product", "negated", "mixed", "other row", "no counter", "by a scalar", "or"],
 )
 def test_rows_that_may_change_until_all_are_done_run_together(options):
     assert not stops_by_rows(halving(**{"test": lambda on, n: on.any()} | options), HALVED[:4])

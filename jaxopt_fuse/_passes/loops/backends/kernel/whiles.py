@@ -40,8 +40,10 @@ def run_as_kernel(editor: ir.Editor, node: ir.Node, site: Site) -> tuple[str, st
     expanded = expand_linalg(body, site.target.largest_expanded_matrix)
 
     def both(*operands: Any) -> list[Any]:
-        goes_on = ir.emit(test, *operands[:first], *operands[num_consts:])
-        return [*ir.emit(expanded, *operands[first:]), *goes_on]
+        """A const that the test and the body share is one value, and so are flags made from it."""
+        consts = [operands[node.inputs.index(x)] for x in node.inputs[:num_consts]]
+        goes_on = ir.emit(test, *consts[:first], *operands[num_consts:])
+        return [*ir.emit(expanded, *consts[first:], *operands[num_consts:]), *goes_on]
 
     graph = ir.trace(both, *(value.aval for value in (*test.inputs[:first], *body.inputs)))
     flat, plain = flatten(graph), functools.partial(ir.bind, node)
