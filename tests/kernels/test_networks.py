@@ -75,6 +75,13 @@ def test_the_gates_of_a_single_row_share_one_product():
     assert check(*linen(nn.RNN(nn.GRUCell(WIDTH)), normal(17, WIDTH))) == [1, 1]
 
 
+def test_a_state_of_one_number_that_reads_many_features():
+    def model(w, xs):
+        return lax.scan(lambda h, x: (jnp.tanh(h + x @ w),) * 2, xs[0, :, 0], xs)
+
+    assert check(model, normal(64, scale=0.1), normal(7, 3, 64)) == [1]
+
+
 def test_an_equinox_cell_under_vmap():
     eqx = pytest.importorskip("equinox")
     cell = filled(jax.eval_shape(lambda: eqx.nn.GRUCell(WIDTH, WIDTH, key=jax.random.key(0))))

@@ -17,7 +17,8 @@ from jaxopt_fuse._kernels.writer import Writer
 def period(step: Step, rows: Rows) -> int:
     """The commonest size of a row's values, which is the width of a cell."""
     sizes = (rows.local_size(x) for node in step.body.nodes for x in node.outputs)
-    return collections.Counter(size for size in sizes if size > 1).most_common(1)[0][0]
+    counts = collections.Counter(size for size in sizes if size > 1)
+    return max(counts, key=counts.__getitem__, default=1)
 
 
 class TeamSource:
