@@ -6,6 +6,7 @@ import contextlib
 import functools
 import gc
 import itertools
+import signal
 import sys
 import threading
 import tracemalloc
@@ -69,16 +70,24 @@ def test_an_exception_while_a_settled_step_is_traced_again(prepare, error):
     assert_trees_match(jf.unpack(step(state, X)), after(6))
 
 
+@pytest.fixture
+def ctrl_c():
+    """A function that presses Ctrl-C, even in a background job, where a shell has it ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield _thread.interrupt_main
+    signal.signal(signal.SIGINT, inherited)
+
+
 @either
 @pytest.mark.parametrize("stage", ["pass", "backend_compile"])
-def test_ctrl_c_during_a_compilation(prepare, stage, monkeypatch):
+def test_ctrl_c_during_a_compilation(prepare, stage, monkeypatch, ctrl_c):
     step, state, x = jf.jit(descend), prepare(start()), np.ones((3, 8), np.float32)
     for _ in range(5):
         state = step(state, X)
 
     def interrupt(event=stage, *_, **__):
         if not isinstance(event, str) or stage in event:
-            _thread.interrupt_main()
+            ctrl_c()
 
     with contextlib.ExitStack() as stack, monkeypatch.context() as patch:
         if stage == "pass":
@@ -128,7 +137,7 @@ def test_ctrl_c_anywhere_in_a_call_leaves_the_state_or_hands_over_the_next(prepa
     assert_trees_match(jf.unpack(state), after(done))
 
 
-def test_ctrl_c_after_the_program_has_run_still_updates_nnx_objects(monkeypatch):
+def test_ctrl_c_after_the_program_has_run_still_updates_nnx_objects(monkeypatch, ctrl_c):
     nnx = pytest.importorskip("flax.nnx")
 
     def fun(model, x):
@@ -141,7 +150,7 @@ def test_ctrl_c_after_the_program_has_run_still_updates_nnx_objects(monkeypatch)
     for _ in range(6):
         step(ours, X)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as caught:
-        patch.setattr(Ledger, "record", lambda *_: _thread.interrupt_main())
+        patch.setattr(Ledger, "record", lambda *_: ctrl_c())
         step(ours, X)
     assert caught.value.result == 16 and not notes(caught)
     step(ours, X)
