@@ -34,11 +34,15 @@ def planned(fun, *args):
 
 
 def assert_as_accurate(ours, fun, args, exact=None):
-    """At most twice as far from float32 as the original is, with the same NaNs."""
-    actual, expected = evaluate(ours, *args), evaluate(fun, *args)
+    """At most twice as far from float32 as the original is, with the same NaNs.
+
+    The original is compiled in full. Unoptimised, it can compute a score both with and without an
+    FMA, so that none equals its row's maximum and the gradient of `max` divides by zero.
+    """
+    actual, expected = evaluate(ours, *args), jax.jit(fun)(*args)
     assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, expected)
     widen = lambda x: x.astype(np.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
-    exact = evaluate(exact or fun, *jax.tree.map(widen, args))
+    exact = jax.jit(exact or fun)(*jax.tree.map(widen, args))
     results = [[np.float64(x) for x in jax.tree.leaves(tree)] for tree in (actual, expected, exact)]
     floor = 1e-3 * max(np.linalg.norm(np.nan_to_num(x)) for x in results[2])
     for mine, theirs, truth in zip(*results, strict=True):
