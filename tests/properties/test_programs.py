@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import jaxopt_fuse as jf
+from tests.properties import kinds
 from tests.properties.agreement import assert_agrees, assert_same_maths, rounding_of
 from tests.properties.check import check, passes_that_fire
 from tests.properties.programs import Program, generate, unchanged
@@ -21,6 +22,13 @@ SEEDS = range(60)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_generated_program_agrees(seed):
     check(generate(seed))
+
+
+# With the last three, XLA's unoptimised code for the original gives a gradient that is NaN.
+@pytest.mark.parametrize("seed", [0, 1, 2, 700134, 700152, 700164])
+def test_a_generated_attention_is_fused_and_agrees(seed):
+    fired, _ = kinds.run("attention", seed)
+    assert "attention/fused-attention" in fired
 
 
 def test_the_generated_programs_exercise_every_pass():
