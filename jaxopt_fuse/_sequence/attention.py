@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_fuse._host.arguments import as_flag, as_jax_array
 from jaxopt_fuse._sequence import cudnn
+from jaxopt_fuse._sequence.indexing import repeat_last
 from jaxopt_fuse._sequence.lengths import Lengths, as_array, clamp_lengths
 from jaxopt_fuse._sequence.padding import (
     PerStep,
@@ -23,7 +24,7 @@ from jaxopt_fuse._sequence.padding import (
     positions,
     valid_steps,
 )
-from jaxopt_fuse._sequence.substitute import substitute
+from jaxopt_fuse._sequence.substitute import Arrays, substitute
 
 
 def sequence_attention(
@@ -165,18 +166,44 @@ def _attention(
     key_lengths: ArrayLike,
     is_causal: bool,
 ) -> jax.Array:
-    lengths = clamp_lengths(lengths, query.shape[1])
-    key_lengths = clamp_lengths(key_lengths, key.shape[1])
-    # A zero weight does not stop a NaN, in XLA's matmuls or in cuDNN's tiles: clear the padding.
-    query = fill_padding(query, lengths, 1)
-    key, value = fill_padding(key, key_lengths, 1), fill_padding(value, key_lengths, 1)
-    attend = functools.partial(_xla_attention, is_causal=is_causal)
-    if cudnn.applies(query, key, value, is_causal):
-        fused = functools.partial(cudnn.attention, is_causal=is_causal)
-        attend = functools.partial(substitute, attend, fused, cudnn.PLATFORM)
+    operands = query, key, value
+    counts = clamp_lengths(lengths, query.shape[1]), clamp_lengths(key_lengths, key.shape[1])
+    plain = functools.partial(_guarded, _xla_attention, _clear, is_causal)
+    if not cudnn.applies(*operands, is_causal, *counts):
+        return plain(operands, counts)
+    fused = functools.partial(_guarded, cudnn.attention, _clear_unread, is_causal)
+    return substitute(plain, fused, cudnn.PLATFORM, operands, counts)
+
+
+def _guarded(
+    attend: Callable[..., jax.Array],
+    clear: Callable[[jax.Array, jax.Array], jax.Array],
+    is_causal: bool,
+    operands: Arrays,
+    lengths: Arrays,
+) -> jax.Array:
+    """A zero weight stops no NaN, in XLA's matmuls or in cuDNN's tiles: clear the padding."""
+    (query, key, value), (queries, keys) = operands, lengths
+    cleared = clear(query, queries), clear(key, keys), clear(value, keys)
     # An empty row attends to one cleared step instead, which gives zeros and no empty softmax.
-    output = attend((query, key, value), (jnp.maximum(lengths, 1), jnp.maximum(key_lengths, 1)))
-    return fill_padding(output, lengths, 1)
+    output = attend(cleared, tuple(jnp.maximum(n, 1) for n in lengths), is_causal=is_causal)
+    return clear(output, queries)
+
+
+def _clear(x: jax.Array, lengths: jax.Array) -> jax.Array:
+    return fill_padding(x, lengths, 1)
+
+
+@jax.custom_vjp
+def _clear_unread(x: jax.Array, lengths: jax.Array) -> jax.Array:
+    """A select loads what it drops. Here padded steps load one that is in the cache already."""
+    return _clear(repeat_last(x, lengths, 1), lengths)
+
+
+_clear_unread.defvjp(
+    lambda x, lengths: (_clear_unread(x, lengths), lengths),
+    lambda lengths, cotangent: (_clear_unread(cotangent, lengths), None),
+)
 
 
 @functools.partial(jax.jit, static_argnums=6)
@@ -215,13 +242,11 @@ def _is_finite(x: jax.Array) -> jax.Array:
     return jnp.isfinite(x).all((2, 3))
 
 
-def _xla_attention(
-    operands: tuple[jax.Array, ...], lengths: tuple[jax.Array, ...], *, is_causal: bool
-) -> jax.Array:
+def _xla_attention(operands: Arrays, lengths: Arrays, *, is_causal: bool) -> jax.Array:
     return _attend(operands, lambda scores: _hide_keys(scores, lengths[1], is_causal))
 
 
-def _attend(operands: tuple[jax.Array, ...], hide: Callable[[jax.Array], jax.Array]) -> jax.Array:
+def _attend(operands: Arrays, hide: Callable[[jax.Array], jax.Array]) -> jax.Array:
     query, key, value = operands
     batch, steps, heads, size = query.shape
     key_heads = key.shape[2]

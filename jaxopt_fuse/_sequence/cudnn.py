@@ -19,7 +19,9 @@ def available() -> bool:
     return all(float(device.compute_capability) >= _MIN_COMPUTE_CAPABILITY for device in devices)
 
 
-def applies(query: jax.Array, key: jax.Array, value: jax.Array, is_causal: bool) -> bool:
+def applies(
+    query: jax.Array, key: jax.Array, value: jax.Array, is_causal: bool, *lengths: jax.Array
+) -> bool:
     """Return whether cuDNN has a forward and a backward kernel for these operands."""
     steps, key_steps, head_size = query.shape[1], key.shape[1], query.shape[3]
     return (
@@ -30,7 +32,7 @@ def applies(query: jax.Array, key: jax.Array, value: jax.Array, is_causal: bool)
         and head_size <= LARGEST_HEAD
         and min(steps, key_steps) > 1
         and (steps == key_steps or not is_causal)
-        and _keeps_types(query, key, value)
+        and _keeps_types((query, key, value), lengths)
         and not _is_partly_manual(query)
         and available()
     )
@@ -64,8 +66,10 @@ def _is_partly_manual(array: jax.Array) -> bool:
     return bool(mesh.manual_axes) and not mesh.are_all_axes_manual
 
 
-def _keeps_types(*operands: jax.Array) -> bool:
-    """JAX's cuDNN call drops explicit shardings and assumes its operands vary alike."""
-    types = [jax.typeof(operand) for operand in operands]
-    explicit = any(aval.sharding.mesh.explicit_axes for aval in types)
-    return not explicit and len({aval.manual_axis_type for aval in types}) == 1
+def _keeps_types(operands: tuple[jax.Array, ...], lengths: tuple[jax.Array, ...]) -> bool:
+    """JAX's cuDNN call drops explicit shardings, and assumes that all varies as the query does."""
+    if any(jax.typeof(x).sharding.mesh.explicit_axes for x in (*operands, *lengths)):
+        return False
+    query, *others = (jax.typeof(x).manual_axis_type for x in operands)
+    varying = (jax.typeof(x).manual_axis_type.varying for x in lengths)
+    return all(other == query for other in others) and all(x <= query.varying for x in varying)

@@ -11,7 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_fuse._sequence.padding import count_steps, is_mask, leading, per_row, positions
+from jaxopt_fuse._sequence.padding import (
+    count_steps,
+    is_mask,
+    last_step,
+    leading,
+    per_row,
+    positions,
+)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -31,6 +38,12 @@ def _take_one_jvp(
 @functools.partial(jax.checkpoint, static_argnums=2, prevent_cse=False)
 def _take_by_select(x: jax.Array, index: jax.Array, axis: int) -> jax.Array:
     return jnp.where(positions(x.shape, axis) == index, x, 0).sum(axis)
+
+
+def repeat_last(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
+    """Put each row's last valid step in the place of its padding. Not to be differentiated."""
+    last = per_row(last_step(lengths, axis), x.ndim, axis)
+    return _take(x, jnp.minimum(positions(x.shape, axis), last), axis)
 
 
 def reverse_rows(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:

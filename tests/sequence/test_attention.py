@@ -175,6 +175,23 @@ def test_cudnn_needs_a_shard_map_over_all_axes(monkeypatch, manual, expected):
     assert verdicts == [expected]
 
 
+@pytest.mark.parametrize(
+    ("of_operands", "of_lengths", "expected"), [("a", None, True), (None, "a", False)]
+)
+def test_cudnn_needs_lengths_that_vary_no_more_than_the_operands(
+    monkeypatch, of_operands, of_lengths, expected
+):
+    monkeypatch.setattr(cudnn, "available", lambda: True)
+    verdicts = []
+    ask = lambda qkv, lengths: verdicts.append(cudnn.applies(*qkv, False, lengths))
+    specs = {"in_specs": (jax.P(of_operands), jax.P(of_lengths)), "out_specs": None}
+    auto = (jax.sharding.AxisType.Auto,)
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((2,), ("a",), auto)):
+        qkv = operands(size=8, dtype=jnp.bfloat16)
+        jax.eval_shape(jax.shard_map(ask, **specs), qkv, np.ones(4, np.int32))
+    assert verdicts == [expected]
+
+
 def strict_kernel(qkv, lengths, *, is_causal):
     """A kernel as awkward as cuDNN may be: reverse mode only, and NaN in every padded row."""
 
@@ -237,22 +254,21 @@ def test_a_substituted_kernel_keeps_no_scores_for_the_backward_pass(with_kernel)
     assert [aval.shape for aval in saved if aval.ndim > 1] == [with_kernel[0].shape] * 3
 
 
-def assert_exports(qkv, lengths, key_lengths, tolerance):
+def assert_exports(qkv, lengths, key_lengths, tolerance, platform):
     """With fixed rows and with any number of them, and differentiable after it was stored."""
     args = qkv, lengths, key_lengths
     expected = jax.jit(functools.partial(with_gradients, reference))(*args)
     for shapes in args, jax.export.symbolic_args_specs(args, "rows, ..."):
-        stored = jax.export.export(jax.jit(ours))(*shapes).serialize(vjp_order=1)
+        exported = jax.export.export(jax.jit(ours), platforms=[platform])(*shapes)
+        stored = exported.serialize(vjp_order=1)
         call = lambda *args, stored=stored: jax.export.deserialize(stored).call(*args[:3])
         assert_close(with_gradients(call, *args), expected, tolerance)
 
 
 def test_an_export_holds_the_plain_function(with_kernel):
-    assert (
-        "custom_call"
-        not in jax.export.export(jax.jit(ours))(with_kernel, LENGTHS, KEY_LENGTHS).mlir_module()
-    )
-    assert_exports(with_kernel, LENGTHS, KEY_LENGTHS, 2e-5)
+    export = jax.export.export(jax.jit(ours), platforms=["cpu"])
+    assert "custom_call" not in export(with_kernel, LENGTHS, KEY_LENGTHS).mlir_module()
+    assert_exports(with_kernel, LENGTHS, KEY_LENGTHS, 2e-5, "cpu")
 
 
 def test_a_kernel_for_another_platform_is_not_compiled(with_kernel, monkeypatch):
@@ -302,7 +318,7 @@ def test_cudnn_shapes(options, is_causal):
 
 @needs_cudnn
 def test_export_where_cudnn_applies():
-    assert_exports(gpu_operands(), *GPU_LENGTHS, 2e-2)
+    assert_exports(gpu_operands(), *GPU_LENGTHS, 2e-2, "cuda")
 
 
 @needs_cudnn
