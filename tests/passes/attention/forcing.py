@@ -9,6 +9,13 @@ from jax.interpreters import mlir
 from jaxopt_fuse._ir.stand_in import lower_plain
 from jaxopt_fuse._passes import attention
 
+_call = attention.fused._call
+
+
+def _in_float32(query, key, value, *others):
+    """On a CPU the reference has no float16, and jaxlib 0.11.2 can get it 1% wrong in bfloat16."""
+    return _call(*(x.astype("float32") for x in (query, key, value)), *others).astype(query.dtype)
+
 
 @contextlib.contextmanager
 def fused_at_any_size():
@@ -17,6 +24,7 @@ def fused_at_any_size():
         stack.enter_context(mock.patch.multiple(attention, _FEWEST_STEPS=2, _FEWEST_SCORES=0))
         if jax.default_backend() != "gpu":
             stack.enter_context(mock.patch.object(attention.fused, "IMPLEMENTATION", "xla"))
+            stack.enter_context(mock.patch.object(attention.fused, "_call", _in_float32))
             mlir.register_lowering(attention.fused_attention, attention.lower_fast, platform="cpu")
             stack.callback(
                 mlir.register_lowering, attention.fused_attention, lower_plain, platform="cpu"

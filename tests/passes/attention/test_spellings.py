@@ -170,7 +170,6 @@ def test_a_learned_bias(shape):
     check(with_gradients(fun, (0, 1, 2, 3)), *operands(), normal(*shape, dtype=HALF))
 
 
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="the reference has no float16 on a CPU")
 def test_float16():
     fun = lambda q, k, v, mask: nn.dot_product_attention(q, k, v, mask=mask)
     check(with_gradients(fun), *operands(dtype=jnp.float16), PAIRS)
@@ -259,10 +258,7 @@ def test_an_export_holds_the_attention_as_written():
     assert "cudnn" not in text and "stablehlo.exponential" in text
 
 
-def test_empty_rows_overflow_nothing_in_float16(monkeypatch):
-    call = fused._call
-    widened = lambda *args: call(*(x.astype(jnp.float32) for x in args[:3]), *args[3:])
-    monkeypatch.setattr(fused, "_call", lambda *args: widened(*args).astype(jnp.float16))
+def test_empty_rows_overflow_nothing_in_float16():
     hide = lambda mask, x: x.astype(jnp.float32) + jnp.where(mask, 0, -1e30)
     fun = lambda q, k, v, mask: attend(q, k, v, functools.partial(hide, mask))
     q, k, v = operands(dtype=jnp.float16)
