@@ -14,6 +14,8 @@ from examples.benchmarks.case import Contender
 # Rounding to half precision flips the sign of some near-zero gradients, and Adam turns each
 # flip into a full-size change. A wrong update is at a distance of about 1.
 HALF_PRECISION_TOLERANCE = 0.2
+# The host takes milliseconds over hundreds of leaves, which only a batch of calls hides.
+PIPELINED_STEPS = 5
 
 Loss = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -40,20 +42,37 @@ def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     ).mean()
 
 
+def unpadded_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """The mean over the labels that are not 0, in float32."""
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels)
+    return losses.mean(where=labels > 0)
+
+
 def regression(model: Any, tx: Any, shape: tuple[int, ...]) -> list[Contender]:
     """Fit random targets of the inputs' shape."""
     return _contenders(model, squared_error, tx, data.normal(shape), data.normal(shape, seed=1))
 
 
 def language_modelling(
-    model: Any, tx: Any, batch: int, length: int, shortest: int | None = None
+    model: Any,
+    tx: Any,
+    batch: int,
+    length: int,
+    shortest: int | None = None,
+    *,
+    by_moment: bool = False,
 ) -> list[Contender]:
-    """Predict the next of some random tokens. Rows may be as short as `shortest`, then zeros."""
+    """Predict the next of some random tokens. Rows may be as short as `shortest`, then zeros.
+
+    With `by_moment`, each parameter's update is compared in proportion to Adam's first moment. That
+    is for a model in which `jax.jit` itself gets the signs of many small gradients wrong.
+    """
     tokens = data.integers((batch, length + 1), model.vocabulary)
     if shortest is not None:
         lengths = shortest + data.integers((batch, 1), length + 1 - shortest)
         tokens = np.where(np.arange(length + 1) < lengths, np.maximum(tokens, 1), 0)
-    return _contenders(model, cross_entropy, tx, tokens[:, :-1], tokens[:, 1:])
+    loss = cross_entropy if shortest is None else unpadded_cross_entropy
+    return _contenders(model, loss, tx, tokens[:, :-1], tokens[:, 1:], by_moment)
 
 
 def image_classification(model: Any, tx: Any, batch: int, side: int) -> list[Contender]:
@@ -68,7 +87,12 @@ def loss_and_change(loss: np.ndarray, params: Any, initial: Any) -> tuple[np.nda
 
 
 def _contenders(
-    model: Any, loss_of: Loss, tx: Any, inputs: np.ndarray, targets: np.ndarray
+    model: Any,
+    loss_of: Loss,
+    tx: Any,
+    inputs: np.ndarray,
+    targets: np.ndarray,
+    by_moment: bool = False,
 ) -> list[Contender]:
     variables = data.random_variables(model, inputs)
 
@@ -89,6 +113,10 @@ def _contenders(
 
     def result(output: Any) -> Any:
         state, loss = output
-        return loss_and_change(loss, state["params"], variables["params"])
+        loss, change = loss_and_change(loss, state["params"], variables["params"])
+        if by_moment:
+            moments = jax.tree.leaves(optax.tree.get(state["opt_state"], "mu"))
+            change *= np.abs(np.concatenate(list(map(agreement.sample, moments))))
+        return loss, change
 
     return lineups.stateful(step, init, (variables, inputs, targets), result)

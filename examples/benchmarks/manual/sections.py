@@ -30,7 +30,7 @@ SECTIONS = {
         "step --case deep-mlp nano-gpt resnet50 gpt2 --laps 21 --seconds 1 --control",
         tables.train_steps,
     ),
-    "transformers": Section("transformers --laps 7 --seconds 1 --control", tables.transformers),
+    "transformers": Section("transformers --laps 5 --seconds 1 --control", tables.transformers),
     "update": Section(
         "update --case resnet50 gpt2/momentum gpt2/adamw deep580/momentum deep580/adamw"
         " --laps 11 --seconds 0.4 --control",

@@ -63,4 +63,6 @@ def cases(tiny: bool) -> Iterator[Case]:
         ("densenet", densenet, training.momentum()),
     ]:
         build = partial(training.image_classification, model, tx, *images)
-        yield Case(name, build, tolerance=training.HALF_PRECISION_TOLERANCE)
+        yield Case(
+            name, build, training.HALF_PRECISION_TOLERANCE, min_calls=training.PIPELINED_STEPS
+        )

@@ -16,5 +16,6 @@ def cases(tiny: bool) -> Iterator[Case]:
     ]:
         if tiny:
             model, size = model.clone(vocabulary=99, width=24, layers=1), (2, 8, 3)
-        build = partial(training.language_modelling, model, training.clipped_adamw(), *size)
-        yield Case(name, build, tolerance=training.HALF_PRECISION_TOLERANCE)
+        tx = training.clipped_adamw()
+        build = partial(training.language_modelling, model, tx, *size, by_moment=True)
+        yield Case(name, build, tolerance=0.05, min_calls=training.PIPELINED_STEPS)
