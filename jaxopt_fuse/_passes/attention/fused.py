@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxopt_fuse._passes.attention.axes import FEATURES, Named, arrange
 from jaxopt_fuse._passes.attention.constants import Band
+from jaxopt_fuse._passes.attention.keys import seen_first
 from jaxopt_fuse._passes.attention.layout import Layout
 from jaxopt_fuse._passes.attention.match import Match, Role
 from jaxopt_fuse._passes.attention.terms import Arrays, Blind, Terms, find_blind
@@ -70,11 +71,17 @@ class Fused:
         scale, bias, seen = self._terms.combine(terms)
         scaled = query if isinstance(scale, float) else (query * scale).astype(query.dtype)
         factor = self._scale * (scale if isinstance(scale, float) else 1.0)
-        call = functools.partial(_call, scaled, key, value, factor, self._terms.band)
+        call = functools.partial(_call, scaled, scale=factor, band=self._terms.band)
         if not self._terms.has_array:
-            return call(None, None)
+            return call(key, value)
         is_blind, bias = find_blind(bias, seen)
-        output = call(None, seen | is_blind) if bias is None else call(bias.astype(key.dtype), None)
+        if self._terms.hides_only_keys:
+            kept = jnp.broadcast_to((seen | is_blind)[:, 0, 0], key.shape[:2])
+            output = call(*seen_first(kept, key, value))
+        elif bias is None:
+            output = call(key, value, seen=seen | is_blind)
+        else:
+            output = call(key, value, bias=bias.astype(key.dtype))
         if self._terms.blind is Blind.NEVER:
             return output
         is_blind = is_blind.swapaxes(1, 2)
@@ -138,7 +145,15 @@ _only_derivative.defjvps(lambda tangent, *_: tangent)
 
 
 def _call(
-    query: Any, key: Any, value: Any, scale: float, band: Band | None, bias: Any, seen: Any
+    query: Any,
+    key: Any,
+    value: Any,
+    lengths: Any = None,
+    *,
+    scale: float,
+    band: Band | None,
+    bias: Any = None,
+    seen: Any = None,
 ) -> Any:
     """JAX differentiates cuDNN's attention only over even numbers of steps.
 
@@ -146,7 +161,8 @@ def _call(
     a half-filled tile of 128 for zeros. Beside scores under -88 their weights overflow, to NaN.
     """
     (rows, steps, *_), key_steps = query.shape, key.shape[1]
-    needs_lengths = key_steps % 2 or (key_steps % 128 == 64 and band is None)
+    if lengths is None and (key_steps % 2 or (key_steps % 128 == 64 and band is None)):
+        lengths = jnp.full(rows, key_steps, jnp.int32)
 
     def even(array: Any, *axes: int) -> Any:
         return jnp.pad(array, [(0, n % 2 if i in axes else 0) for i, n in enumerate(array.shape)])
@@ -164,7 +180,7 @@ def _call(
         mask=None if seen is None else ~whole(~seen),
         scale=scale,
         is_causal=band is not None,
-        key_value_seq_lengths=jnp.full(rows, key_steps, jnp.int32) if needs_lengths else None,
+        key_value_seq_lengths=lengths,
         local_window_size=(band.window - 1, 0) if band is not None and band.window else None,
         implementation=IMPLEMENTATION,
     )[:, :steps]

@@ -109,9 +109,20 @@ class Terms:
         return 1 / self._layout.sizes[self._layout.keys] if self.fills[0] > -math.inf else math.nan
 
     @property
+    def hides_only_keys(self) -> bool:
+        """Whether there are masks and no bias, and they are alike for all queries and heads."""
+        arrays = {n: x for n, x in self.operands.items() if self.changes[n].op in (*MASKS, "add")}
+        axes = {*self._layout.batch, self._layout.keys}
+        return self.has_array and all(
+            self.changes[n].op in MASKS and x.present <= axes for n, x in arrays.items()
+        )
+
+    @property
     def description(self) -> str:
         if self.band is not None:
             return f"a window of {self.band.window}" if self.band.window else "a causal mask"
+        if self.hides_only_keys:
+            return "its mask of keys as lengths"
         return "its mask or bias as an array" if self.has_array else "no mask"
 
     def _final_fills(self) -> list[float]:

@@ -12,9 +12,10 @@ from jaxopt_fuse._passes import attention
 _call = attention.fused._call
 
 
-def _in_float32(query, key, value, *others):
+def _in_float32(query, key, value, *lengths, **options):
     """On a CPU the reference has no float16, and jaxlib 0.11.2 can get it 1% wrong in bfloat16."""
-    return _call(*(x.astype("float32") for x in (query, key, value)), *others).astype(query.dtype)
+    widened = (x.astype("float32") for x in (query, key, value))
+    return _call(*widened, *lengths, **options).astype(query.dtype)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 
 import jaxopt_fuse as jf
 from jaxopt_fuse._passes.attention import fused
+from jaxopt_fuse._passes.attention.keys import seen_first
 from tests.passes.attention.checks import (
     HALF,
     HEADS,
@@ -126,6 +127,31 @@ def test_masks_that_are_arguments_and_leave_queries_without_a_key(hide):
     check(with_gradients(fun), *operands(), PAIRS)
 
 
+@pytest.mark.parametrize(
+    ("shape", "named"),
+    [
+        ((ROWS, 1, 1, 13), "lengths"),
+        ((13,), "lengths"),
+        ((ROWS, 1, 1, 1), "lengths"),
+        ((ROWS, HEADS, 1, 13), "array"),
+        ((ROWS, 1, STEPS, 1), "array"),
+    ],
+)
+def test_a_mask_of_keys_with_gaps_becomes_lengths(shape, named):
+    fun = lambda q, k, v, mask: attend(q, k, v, lambda x: jnp.where(mask, x, LOWEST))
+    mask = np.arange(np.prod(shape)).reshape(shape) % 7 % 3 > 0
+    assert named in check(with_gradients(fun), *operands(key_steps=13), mask)
+
+
+def test_what_cudnn_leaves_beyond_the_lengths_reaches_no_gradient():
+    seen = np.array([[0, 1, 0, 1], [1, 0, 0, 0]], bool)
+    x = np.arange(8.0).reshape(2, 4, 1, 1)
+    moved, pull_back, lengths = jax.vjp(lambda x: seen_first(seen, x), x, has_aux=True)
+    assert lengths.tolist() == [2, 1] and moved.ravel().tolist() == [1, 3, 3, 3, 4, 4, 4, 4]
+    (gradient,) = pull_back(jf.sequence_mask(moved, lengths, axis=1, value=np.nan))
+    assert gradient.ravel().tolist() == [0, 1, 0, 3, 4, 0, 0, 0]
+
+
 def test_a_mask_of_keys_that_is_added_to_grouped_queries():
     def fun(q, k, v, valid):
         bias = lax.select(valid, jnp.zeros(valid.shape), jnp.full(valid.shape, LOWEST))
@@ -236,7 +262,7 @@ def test_a_call_that_has_a_partitioning_rule_as_cudnns_has(monkeypatch):
     partitioned = custom_partitioning(lambda x: x)
     partitioned.def_partition(None, sharding_rule="... -> ...")
     call = fused._call
-    monkeypatch.setattr(fused, "_call", lambda *args: partitioned(call(*args)))
+    monkeypatch.setattr(fused, "_call", lambda *args, **kw: partitioned(call(*args, **kw)))
     check(attend, *operands())
 
 
@@ -247,7 +273,7 @@ def test_cudnn_is_told_where_a_half_filled_tile_of_keys_ends(monkeypatch, steps,
         given.append(key_value_seq_lengths) or query
     )
     monkeypatch.setattr(jax.nn, "dot_product_attention", spy)
-    jax.eval_shape(lambda *qkv: fused._call(*qkv, 1.0, None, None, None), *operands(steps))
+    jax.eval_shape(lambda *qkv: fused._call(*qkv, scale=1.0, band=None), *operands(steps))
     assert (given[0] is not None) == has_lengths
 
 
