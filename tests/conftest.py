@@ -11,12 +11,21 @@ import pytest
 from jaxopt_fuse._ir import verify_rewrite
 from jaxopt_fuse._passes import pipeline
 from jaxopt_fuse._step.call import programs
-from tests.kernels import host
+from tests.kernels import guards, host
 
 jax.config.update("jax_num_cpu_devices", 4)
 # A GPU's default float32 matmul keeps ten bits, which would hide real disagreements.
 jax.config.update("jax_default_matmul_precision", "highest")
 pipeline._verify = verify_rewrite
+
+
+def pytest_addoption(parser):
+    parser.addoption("--guard-bands", action="store_true", help=guards.__doc__.splitlines()[0])
+
+
+def pytest_configure(config):
+    if config.getoption("--guard-bands"):
+        guards.guard_all_kernels()
 
 
 @pytest.fixture(autouse=True)

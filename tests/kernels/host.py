@@ -39,8 +39,8 @@ def kernels_on_the_host(most_threads=math.inf):
     def rule(context, *operands, kernel, avals, **_):
         if kernel.blocks * kernel.block_size > most_threads:
             raise TooManyThreads
-        call = functools.partial(_call, kernel, avals)
-        return mlir.lower_fun(call, multiple_results=True)(context, *operands)
+        run = functools.partial(call, kernel, avals)
+        return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 
     mlir.register_lowering(launch.loop_kernel, rule, platform="cpu")
     try:
@@ -53,15 +53,24 @@ def _is_key(array):
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def _call(kernel, avals, *operands):
+def call(kernel, avals, *operands):
     function = _compile(kernel, len(operands) + len(avals))
+
+    def run(sizes, operands):
+        shapes = [jax.ShapeDtypeStruct((size,), np.uint8) for size in sizes]
+        callback = functools.partial(_run, function, kernel, sizes)
+        return jax.pure_callback(callback, shapes, *operands)
+
     # As bytes, since a callback's thread may not have 64-bit types turned on.
+    return on_bytes(run, avals, operands)
+
+
+def on_bytes(run, avals, operands):
+    """`run` takes the size of each result and the bytes of each operand, and gives bytes."""
     operands = [_as_bytes(jax.random.key_data(x) if _is_key(x) else x) for x in operands]
     types = [jax.eval_shape(jax.random.key_data, x) if _is_key(x) else x for x in avals]
     sizes = [x.size * x.dtype.itemsize for x in types]
-    shapes = [jax.ShapeDtypeStruct((size,), np.uint8) for size in sizes]
-    results = jax.pure_callback(functools.partial(_run, function, kernel, sizes), shapes, *operands)
-    arrays = map(_from_bytes, results, types)
+    arrays = map(_from_bytes, run(sizes, operands), types)
     return [
         jax.random.wrap_key_data(x) if _is_key(a) else x for x, a in zip(arrays, avals, strict=True)
     ]
