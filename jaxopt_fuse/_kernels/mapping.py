@@ -90,7 +90,7 @@ def _by_rows(step: Step, rows: Rows, target: Target) -> Iterator[tuple[float, Ma
             continue
         kernel = write_kernel(step, rows, mapping)
         if kernel.runs_on(target) and kernel.instructions <= _MOST_INSTRUCTIONS:
-            ahead = _steps_ahead(step, rows, mapping, kernel)
+            ahead = _steps_ahead(step, rows, mapping, kernel, target)
             seconds = _step_seconds(step, rows, mapping, kernel, target)
             yield seconds, dataclasses.replace(mapping, ahead=ahead)
 
@@ -168,11 +168,12 @@ def _step_seconds(
     return max(latency, throughput) / target.clock + moved / target.bandwidth
 
 
-def _steps_ahead(step: Step, rows: Rows, mapping: Mapping, kernel: Kernel) -> int:
+def _steps_ahead(step: Step, rows: Rows, mapping: Mapping, kernel: Kernel, target: Target) -> int:
     """As many as there are registers for, in two buffers, without making the code long."""
     if step.length is None or not step.xs:
         return 1
     slots = (_registers(x, rows, mapping.threads) for x in step.xs)
-    registers = min(160, REGISTERS // 2 // kernel.block_size)
+    resident = min(-(-kernel.blocks // target.processors) * kernel.block_size, LARGEST_BLOCK)
+    registers = min(160, REGISTERS // 2 // resident)
     most = min(registers // (2 * sum(slots)), _UNROLLED_INSTRUCTIONS // max(kernel.instructions, 1))
     return block_size(step.length, max(min(most, _MOST_AHEAD, step.length), 1))

@@ -107,9 +107,12 @@ class _Source:
         return dataclasses.replace(kernel, source=source)
 
     def _parameters(self, kernel: Kernel) -> str:
+        """The stacks are not `__restrict__`: both compilers would put off loading ahead."""
+
         def pointers(prefix: str, **arrays: Sequence[Value]) -> list[str]:
             return [
-                f"{prefix}{scalars.type_of(value.dtype).stored}* __restrict__ {name}{number}"
+                f"{prefix}{scalars.type_of(value.dtype).stored}*"
+                f"{'' if name in ('xs', 'ys') else ' __restrict__'} {name}{number}"
                 f" /* {value.dtype}{list(value.shape)} */"
                 for name, values in arrays.items()
                 for number, value in enumerate(values)
@@ -143,6 +146,7 @@ class _Source:
             for number in range(len(self.step.xs)):
                 out.line(f"memcpy(now{number}, next{number}, sizeof now{number});")
             self._load_ahead(f"done + {ahead}", length)
+            out.line("keep_order();")
             with out.block(f"UNROLL for (int s = 0; s < {ahead}; ++s)"):
                 if length % ahead:
                     out.line(f"if (done + s >= {length}) break;")
@@ -153,9 +157,13 @@ class _Source:
                 self._take_step()
 
     def _load_ahead(self, start: str, length: int) -> None:
-        out, step = self.out, self.step
-        with out.block(f"UNROLL for (int s = 0; s < {self.mapping.ahead}; ++s)"):
-            out.line(f"const int t = {self._time(f'minimum({start} + s, {length - 1})', length)};")
+        """Whole batches are clamped as one, so that their loads share an address."""
+        out, step, ahead = self.out, self.step, self.mapping.ahead
+        done = f"minimum({start}, {length - ahead}) + s"
+        if length % ahead:
+            done = f"minimum({start} + s, {length - 1})"
+        with out.block(f"UNROLL for (int s = 0; s < {ahead}; ++s)"):
+            out.line(f"const int t = {self._time(done, length)};")
             for number, value in enumerate(step.xs):
                 position = step.num_consts + step.num_carry + number
                 for at in out.each(value):

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_fuse._host.arguments import as_flag, as_jax_array
 from jaxopt_fuse._sequence import cudnn
-from jaxopt_fuse._sequence.indexing import repeat_last
+from jaxopt_fuse._sequence.indexing import valid_only
 from jaxopt_fuse._sequence.lengths import Lengths, as_array, clamp_lengths
 from jaxopt_fuse._sequence.padding import (
     PerStep,
@@ -196,8 +196,7 @@ def _clear(x: jax.Array, lengths: jax.Array) -> jax.Array:
 
 @jax.custom_vjp
 def _clear_unread(x: jax.Array, lengths: jax.Array) -> jax.Array:
-    """A select loads what it drops. Here padded steps load one that is in the cache already."""
-    return _clear(repeat_last(x, lengths, 1), lengths)
+    return _clear(valid_only(x, lengths, 1), lengths)
 
 
 _clear_unread.defvjp(

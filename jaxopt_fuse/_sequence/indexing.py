@@ -40,10 +40,17 @@ def _take_by_select(x: jax.Array, index: jax.Array, axis: int) -> jax.Array:
     return jnp.where(positions(x.shape, axis) == index, x, 0).sum(axis)
 
 
-def repeat_last(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
-    """Put each row's last valid step in the place of its padding. Not to be differentiated."""
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def valid_only(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
+    """`x` for a reader that selects its padding away, which would load the padding all the same.
+
+    Here padded steps load the row's last valid one, which is in a GPU's cache already.
+    """
     last = per_row(last_step(lengths, axis), x.ndim, axis)
     return _take(x, jnp.minimum(positions(x.shape, axis), last), axis)
+
+
+valid_only.defjvp(lambda axis, primals, tangents: (valid_only(*primals, axis), tangents[0]))
 
 
 def reverse_rows(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:

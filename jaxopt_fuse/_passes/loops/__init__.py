@@ -33,7 +33,7 @@ def _rewrite(graph: ir.Graph, context: Context, around: Surroundings) -> ir.Grap
         return graph
     context = context.inside(graph)
     graph = thin.scan_indexed_arrays(ir.open_calls(graph), context)
-    graph = _rewrite_bodies(graph, context, around)
+    graph = _rewrite_bodies(thin.absorb_producers(graph, context), context, around)
     graph = _rewrite_whiles(Site(graph, context, around))
     candidates, site = thin.candidates(Site(graph, context, around))
     return _emit(candidates, site)

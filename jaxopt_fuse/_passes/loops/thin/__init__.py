@@ -1,8 +1,8 @@
 """Leaves in a loop only its recurrence, and shrinks what it stores for its backward loop.
 
-`steps` and `indexing` put a step into its plainest form. `invariants` and `residuals` shrink what
-is stored. `terms`, `matmuls` and `gates` reshape a network's step, and `stages` divides it into
-small loops and the work between them, which runs for all steps at once.
+`steps` and `indexing` put a step into its plainest form. `producers`, `invariants` and `residuals`
+shrink what is stored. `terms`, `matmuls` and `gates` reshape a network's step, and `stages` divides
+it into small loops and the work between them, which runs for all steps at once.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ from jaxopt_fuse._passes.loops.analyse.surroundings import Site
 from jaxopt_fuse._passes.loops.thin import gates, matmuls, residuals, terms
 from jaxopt_fuse._passes.loops.thin.indexing import scan_indexed_arrays
 from jaxopt_fuse._passes.loops.thin.invariants import unstack
+from jaxopt_fuse._passes.loops.thin.producers import absorb_producers
 from jaxopt_fuse._passes.loops.thin.stages import Plan, make_plan
 from jaxopt_fuse._passes.loops.thin.steps import simplify_step
 from jaxopt_fuse._scan.loop import Loop, find_loops
@@ -21,7 +22,14 @@ from jaxopt_fuse._scan.pairing import find_pairs
 from jaxopt_fuse._scan.refusal import Refusal
 from jaxopt_fuse._target import Target
 
-__all__ = ["Candidate", "candidates", "scan_indexed_arrays", "simplify_step", "unstack"]
+__all__ = [
+    "Candidate",
+    "absorb_producers",
+    "candidates",
+    "scan_indexed_arrays",
+    "simplify_step",
+    "unstack",
+]
 
 
 class Candidate(NamedTuple):

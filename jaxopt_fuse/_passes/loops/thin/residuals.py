@@ -45,7 +45,9 @@ def shrink_all(
                 steps = dict(zip(forward.ys, forward.step_ys, strict=True))
                 private = [y for y in private if steps[y] in forward.varying]
             is_cheap = forward.is_cheap if is_network else functools.partial(_is_free, forward)
-            if (lean := _shrink(forward, backward, private, is_cheap)) is None:
+            is_kernel = site.target.architecture is not None and "kernels" in site.context.passes
+            alive = [x for x in forward.xs if _is_argument(x, is_kernel and not is_network)]
+            if (lean := _shrink(forward, backward, private, is_cheap, alive)) is None:
                 continue
             if not is_network and lean[0].freed < forward.length * site.target.least_recomputed:
                 continue
@@ -62,6 +64,14 @@ def shrink_all(
     return list(current.values())
 
 
+def _is_argument(stack: ir.Value, in_any_order: bool) -> bool:
+    """A kernel reads a transposed array where it is, unless its last axis has moved."""
+    if (node := stack.node) is None:
+        return True
+    is_view = node.op == "transpose" and node.params["permutation"][-1] == stack.ndim - 1
+    return in_any_order and is_view and node.inputs[0].node is None
+
+
 def _is_free(loop: Loop, value: ir.Value) -> bool:
     """Whether a backward step that is not thinned can compute `value` again at no cost in time."""
     if not loop.is_cheap(value) or value.node is None:
@@ -75,6 +85,7 @@ def _shrink(
     backward: Loop,
     residuals: Collection[ir.Value],
     is_cheap: Callable[[ir.Value], bool],
+    alive: Sequence[ir.Value],
 ) -> tuple[Loop, Loop] | None:
     """The two loops with fewer bytes passed between them, or None if there is nothing to gain."""
     inside = dict(zip(forward.results, forward.body.outputs, strict=True))
@@ -82,7 +93,7 @@ def _shrink(
     public = [y for y in forward.ys if y not in residuals]
     stacked = {inside[y]: y for y in public} | dict(zip(forward.step_xs, forward.xs, strict=True))
     # An array that the backward loop does not read yet would have to live longer.
-    free = {value for value, outer in stacked.items() if outer.node is None or outer in backward.xs}
+    free = {value for value, outer in stacked.items() if outer in (*alive, *backward.xs)}
     free.update(inside[y] for y in public)
 
     def price(value: ir.Value) -> int:
