@@ -28,6 +28,7 @@ from jaxopt_fuse._target import (
 _MOST_SLOTS = 64  # elements of one value on one thread
 _MOST_INSTRUCTIONS = 6000  # in a step, which are all unrolled
 _UNROLLED_INSTRUCTIONS = 1200  # in the steps whose xs are loaded together
+_LARGE_ANGLE = 45  # instructions that a sine seldom runs, but that crowd the cache all the same
 _MOST_AHEAD = 32
 _MOST_PRODUCTS = 2**14  # for a row in a step. More weights than that leave a processor's cache
 _FULL_BLOCK = 128  # threads, once there are rows enough for every processor
@@ -175,5 +176,9 @@ def _steps_ahead(step: Step, rows: Rows, mapping: Mapping, kernel: Kernel, targe
     slots = (_registers(x, rows, mapping.threads) for x in step.xs)
     resident = min(-(-kernel.blocks // target.processors) * kernel.block_size, LARGEST_BLOCK)
     registers = min(160, REGISTERS // 2 // resident)
-    most = min(registers // (2 * sum(slots)), _UNROLLED_INSTRUCTIONS // max(kernel.instructions, 1))
+    angles = (node.outputs[0] for node in step.body.nodes if node.op in ("cos", "sin", "tan"))
+    code = kernel.instructions + _LARGE_ANGLE * sum(
+        _registers(x, rows, mapping.threads) for x in angles
+    )
+    most = min(registers // (2 * sum(slots)), _UNROLLED_INSTRUCTIONS // max(code, 1))
     return block_size(step.length, max(min(most, _MOST_AHEAD, step.length), 1))

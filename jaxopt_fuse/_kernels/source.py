@@ -23,7 +23,7 @@ class Mapping:
     """Attributes:
     threads: How many take a row: a power of two, or a multiple of a warp.
     groups: How many rows a block takes.
-    ahead: How many steps' xs are loaded at once, while the steps before them run.
+    ahead: How many steps' xs are loaded at once.
     team: The blocks that keep the step's weights on the chip, if any do.
     """
 
@@ -107,12 +107,9 @@ class _Source:
         return dataclasses.replace(kernel, source=source)
 
     def _parameters(self, kernel: Kernel) -> str:
-        """The stacks are not `__restrict__`: both compilers would put off loading ahead."""
-
         def pointers(prefix: str, **arrays: Sequence[Value]) -> list[str]:
             return [
-                f"{prefix}{scalars.type_of(value.dtype).stored}*"
-                f"{'' if name in ('xs', 'ys') else ' __restrict__'} {name}{number}"
+                f"{prefix}{scalars.type_of(value.dtype).stored}* __restrict__ {name}{number}"
                 f" /* {value.dtype}{list(value.shape)} */"
                 for name, values in arrays.items()
                 for number, value in enumerate(values)
@@ -146,7 +143,6 @@ class _Source:
             for number in range(len(self.step.xs)):
                 out.line(f"memcpy(now{number}, next{number}, sizeof now{number});")
             self._load_ahead(f"done + {ahead}", length)
-            out.line("keep_order();")
             with out.block(f"UNROLL for (int s = 0; s < {ahead}; ++s)"):
                 if length % ahead:
                     out.line(f"if (done + s >= {length}) break;")
@@ -157,13 +153,9 @@ class _Source:
                 self._take_step()
 
     def _load_ahead(self, start: str, length: int) -> None:
-        """Whole batches are clamped as one, so that their loads share an address."""
-        out, step, ahead = self.out, self.step, self.mapping.ahead
-        done = f"minimum({start}, {length - ahead}) + s"
-        if length % ahead:
-            done = f"minimum({start} + s, {length - 1})"
-        with out.block(f"UNROLL for (int s = 0; s < {ahead}; ++s)"):
-            out.line(f"const int t = {self._time(done, length)};")
+        out, step = self.out, self.step
+        with out.block(f"UNROLL for (int s = 0; s < {self.mapping.ahead}; ++s)"):
+            out.line(f"const int t = {self._time(f'minimum({start} + s, {length - 1})', length)};")
             for number, value in enumerate(step.xs):
                 position = step.num_consts + step.num_carry + number
                 for at in out.each(value):

@@ -19,9 +19,6 @@ template <class To, class From> FUNCTION To bits_as(const From& x) {
   return y;
 }
 
-// The compiler moves no load across this.
-FUNCTION void keep_order() { asm volatile("" ::: "memory"); }
-
 #include "hardware.cuh"
 
 // Half-precision numbers are u16 in memory, and floats that have been rounded in between.
