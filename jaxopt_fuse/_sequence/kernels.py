@@ -14,11 +14,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxopt_fuse._sequence.indexing import reverse_rows, take_one
+from jaxopt_fuse._sequence.indexing import reverse_rows, take_one, valid_only
 from jaxopt_fuse._sequence.padding import (
     clamp,
     count_steps,
     fill_padding,
+    is_mask,
     last_step,
     per_row,
     valid_steps,
@@ -76,12 +77,12 @@ def maximum(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
 
 @_kernel
 def softmax(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
-    return _valid_softmax(_inexact(x), valid, axis)
+    return _valid_softmax(_for_several_passes(_inexact(x), valid, axis), valid, axis)
 
 
 @_kernel
 def log_softmax(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
-    x = _inexact(x)
+    x = _for_several_passes(_inexact(x), valid, axis)
     largest = jnp.expand_dims(_valid_max(lax.stop_gradient(x), valid, axis), axis)
     shifted = fill_padding(widen(x) - widen(largest), valid, axis, -jnp.inf)
     is_empty = per_row(count_steps(valid, axis) == 0, x.ndim, axis)
@@ -116,6 +117,14 @@ def _inexact(x: jax.Array) -> jax.Array:
     if jnp.issubdtype(x.dtype, jnp.inexact):
         return x
     return x.astype(jnp.float64 if x.dtype.itemsize == 8 else jnp.float32)
+
+
+def _for_several_passes(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
+    """`x`, with padding that a GPU does not load."""
+    sharding = jax.typeof(x).sharding
+    if is_mask(valid) or 0 in x.shape or not sharding.mesh.empty:
+        return x
+    return lax.platform_dependent(x, cuda=lambda x: valid_only(x, valid, axis), default=lambda x: x)
 
 
 def _zero_empty_rows(rows: jax.Array, counts: jax.Array) -> jax.Array:

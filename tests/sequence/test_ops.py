@@ -292,3 +292,19 @@ def test_cross_entropy_of_a_valid_label_outside_the_vocabulary_is_nan():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("op", [jf.sequence_softmax, jf.sequence_log_softmax])
+def test_a_softmax_that_loads_no_padding(monkeypatch, op, axis):
+    lengths = np.array([0, 1, 3, 4])
+    x = jf.sequence_mask(normal(4, 4, 3), lengths, axis=axis, value=np.nan)
+
+    def results(**valid):
+        output, pull_back = jax.vjp(lambda x: op(x, axis=axis, **valid), x)
+        return output, pull_back(x)
+
+    expected = results(mask=~np.isnan(x[..., 0]))
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda x, cuda, default: cuda(x))
+    with jax.disable_jit():
+        assert_close(results(lengths=lengths), expected)
