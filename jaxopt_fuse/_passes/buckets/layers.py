@@ -1,7 +1,7 @@
 """Takes the gradients of many small, equal layers in one kernel.
 
 Nothing in a backward pass waits for the gradient of a weight. Where the launch is most of what it
-costs, the operands of a few layers are stacked for one batched product.
+costs, the operands of a few layers are stacked for one batched product or sum.
 """
 
 import collections
@@ -11,9 +11,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jaxopt_fuse._ir import Constant, Editor, Graph, Node, ancestors, emit, is_float, nbytes
-from jaxopt_fuse._ir.primitives import CONTROL_FLOW, MATMULS
+from jaxopt_fuse._ir import Constant, Editor, Graph, Node, ancestors, bind, emit, is_float, nbytes
+from jaxopt_fuse._ir.primitives import ADDITIONS, CONTROL_FLOW, MATMULS
 from jaxopt_fuse._passes.buckets import views
 from jaxopt_fuse._passes.record import Context
 
@@ -27,7 +28,13 @@ def batch_gradients(graph: Graph, context: Context) -> Graph:
     if not context.target.launches_loops or context.auto_sharded:
         return graph
     editor = Editor(graph)
-    for batch in _find_batches(graph, context.target.launch_bytes // _COPIES):
+    backward = [node for node in graph.nodes if node.is_backward]
+    operands = {x for node in backward if node.op in MATMULS | CONTROL_FLOW for x in node.inputs}
+    awaited = ancestors(operands)
+    saved = {x for x in operands if x.node is not None and not x.node.is_backward}
+    layers = _find_layers(graph, awaited, context.target.launch_bytes // _COPIES)
+    batches = _in_batches(layers, nbytes([*graph.inputs, *saved]) // _SHARE)
+    for batch in batches:
         first = batch[0].nodes[0]
         operands = [x for layer in batch for x in layer.inputs]
         results = editor.call(functools.partial(_at_once, batch[0]), *operands, like=first)
@@ -35,20 +42,37 @@ def batch_gradients(graph: Graph, context: Context) -> Graph:
         context.applied(
             first, "batched-gradients", f"took the gradients of {len(batch)} layers at once"
         )
+    # XLA would compute a residual stream's cotangent anew, from its start, for each of its readers.
+    for value in dict.fromkeys(x for batch in batches for layer in batch for x in layer.inputs):
+        if (node := value.node) in awaited and node.op in ADDITIONS and node.is_backward:
+            fenced = functools.partial(_fenced, node)
+            editor.replace([value], editor.call(fenced, *node.inputs, like=node))
     return editor.finish()
 
 
-def _find_batches(graph: Graph, most_bytes: int) -> list[list[Graph]]:
-    backward = [node for node in graph.nodes if node.is_backward]
-    operands = {x for node in backward if node.op in MATMULS | CONTROL_FLOW for x in node.inputs}
-    awaited = ancestors(operands)
-    saved = {x for x in operands if x.node is not None and not x.node.is_backward}
-    spare = nbytes([*graph.inputs, *saved]) // _SHARE
+def _fenced(node: Node, *operands: Any) -> Any:
+    return lax.optimization_barrier(bind(node, *operands))
+
+
+def _find_layers(graph: Graph, awaited: set[Node], most_bytes: int) -> list[Graph]:
+    """Those with a product, and then the sums that are left, such as those for a norm's scale."""
+    free = (x for x in graph.nodes if x.is_backward and x not in awaited)
+    small = [x for x in free if x.op in ("dot_general", "reduce_sum") and _is_small(x, most_bytes)]
+    layers = [_layer(x, graph, awaited) for x in small if x.op == "dot_general"]
+    taken = {node for layer in layers for node in layer.nodes}
+    sums = [x for x in small if x not in taken and 1 < x.outputs[0].size < x.inputs[0].size]
+    feeding = ancestors(node.inputs[0] for node in sums)
+    for node in sums:
+        if node not in feeding:
+            chain = list(_finished(node, graph))
+            layers.append(Graph(node.inputs, chain, chain[-1].outputs))
+    return layers
+
+
+def _in_batches(layers: Sequence[Graph], spare_bytes: int) -> list[list[Graph]]:
     groups: dict[Hashable, list[Graph]] = collections.defaultdict(list)
-    for node in backward:
-        is_candidate = node not in awaited and _is_small_product(node, most_bytes)
-        if is_candidate and _LAYERS * nbytes(node.inputs) <= spare:
-            layer = _layer(node, graph, awaited)
+    for layer in layers:
+        if _LAYERS * nbytes(layer.inputs) <= spare_bytes:
             groups[_form(layer)].append(layer)
     return [
         group[stop - _LAYERS : stop]
@@ -57,12 +81,11 @@ def _find_batches(graph: Graph, most_bytes: int) -> list[list[Graph]]:
     ]
 
 
-def _is_small_product(node: Node, most_bytes: int) -> bool:
+def _is_small(node: Node, most_bytes: int) -> bool:
     values = (*node.inputs, *node.outputs)
     return (
-        node.op == "dot_general"
-        and all(views.is_ordinary(x) and is_float(x) and not x.aval.weak_type for x in values)
-        and len({x for x in node.inputs if not isinstance(x, Constant)}) == 2
+        all(views.is_ordinary(x) and is_float(x) and not x.aval.weak_type for x in values)
+        and len({x for x in node.inputs if not isinstance(x, Constant)}) == len(node.inputs)
         and nbytes(values) <= most_bytes
     )
 
@@ -95,6 +118,7 @@ def _form(layer: Graph) -> Hashable:
 
 
 def _at_once(layer: Graph, *operands: Any) -> Sequence[Any]:
-    stacks = jnp.stack(operands[::2]), jnp.stack(operands[1::2])
+    count = len(layer.inputs)
+    stacks = [jnp.stack(operands[n::count]) for n in range(count)]
     results = jax.vmap(functools.partial(emit, layer))(*stacks)
     return [x for of_layer in zip(*map(jnp.unstack, results), strict=True) for x in of_layer]

@@ -48,10 +48,33 @@ def test_eight_layers_share_a_product_and_a_sum():
     assert_agrees(fused, fun, args, QUICK)
 
 
+def test_scales_are_batched_and_a_residual_streams_cotangent_is_stored():
+    def loss(params, x):
+        for weight, scale in params:
+            x += jnp.tanh(x * scale) @ weight
+        return jnp.sin(x).mean()
+
+    def step(packed, x):
+        params = jf.unpack(packed)
+        return jf.pack(jax.tree.map(lambda p, g: p - g, params, jax.grad(loss)(params, x)))
+
+    _, *args = problem(layers=8, width=64)
+    fused, graph, batches = rewrite(step, *args)
+    assert batches == 2
+    fenced = [node.inputs[0].op for node in graph.nodes if node.op == "optimization_barrier"]
+    assert fenced.count("add_any") == 7
+    assert_agrees(fused, step, args, QUICK)
+
+
 def test_the_casts_of_half_precision_gradients_are_batched_too():
     _, graph, _ = rewrite(*problem(dtype=jnp.bfloat16))
     casts = (node.outputs[0] for node in graph.nodes if node.op == "convert_element_type")
     assert [x.dtype for x in casts if x.shape == (8, 32, 32)] == [jnp.float32] * 2
+
+
+def test_only_the_sums_are_batched_where_a_launch_is_little_of_a_products_time():
+    _, graph, batches = rewrite(*problem(width=640, layers=8))
+    assert batches == 1 and count_ops(graph, "dot_general") == 3 * 8 - 1
 
 
 def test_layers_of_another_precision_are_kept_apart():
@@ -63,7 +86,6 @@ def test_layers_of_another_precision_are_kept_apart():
     [
         ({"layers": 7}, {}),
         ({"rows": 64}, {}),  # the stacks would be much of the step's memory
-        ({"width": 640, "layers": 8}, {}),  # the launch is little of a product's time
         ({"pack": None}, {}),
         ({}, {"target": "cpu"}),
         ({}, {"auto_sharded": True}),
