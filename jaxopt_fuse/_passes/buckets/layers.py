@@ -36,8 +36,8 @@ def batch_gradients(graph: Graph, context: Context) -> Graph:
     batches = _in_batches(layers, nbytes([*graph.inputs, *saved]) // _SHARE)
     for batch in batches:
         first = batch[0].nodes[0]
-        operands = [x for layer in batch for x in layer.inputs]
-        results = editor.call(functools.partial(_at_once, batch[0]), *operands, like=first)
+        inputs = [x for layer in batch for x in layer.inputs]
+        results = editor.call(functools.partial(_at_once, batch[0]), *inputs, like=first)
         editor.replace([x for layer in batch for x in layer.outputs], results)
         context.applied(
             first, "batched-gradients", f"took the gradients of {len(batch)} layers at once"
