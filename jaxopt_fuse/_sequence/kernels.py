@@ -121,8 +121,8 @@ def _inexact(x: jax.Array) -> jax.Array:
 
 def _for_several_passes(x: jax.Array, valid: jax.Array, axis: int) -> jax.Array:
     """`x`, with padding that a GPU does not load."""
-    sharding = jax.typeof(x).sharding
-    if is_mask(valid) or 0 in x.shape or not sharding.mesh.empty:
+    may_be_empty = any(jax.export.is_symbolic_dim(size) or size == 0 for size in x.shape)
+    if is_mask(valid) or may_be_empty or not jax.typeof(x).sharding.mesh.empty:
         return x
     return lax.platform_dependent(x, cuda=lambda x: valid_only(x, valid, axis), default=lambda x: x)
 

@@ -308,3 +308,10 @@ def test_a_softmax_that_loads_no_padding(monkeypatch, op, axis):
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda x, cuda, default: cuda(x))
     with jax.disable_jit():
         assert_close(results(lengths=lengths), expected)
+
+
+@pytest.mark.parametrize("op", [jf.sequence_softmax, jf.sequence_log_softmax])
+def test_a_softmax_over_a_symbolic_number_of_steps_that_may_be_none(op):
+    fun, args = lambda x, lengths: op(x[1:], lengths), (normal(4, 2), np.int32([1, 3]))
+    exported = jax.export.export(jax.jit(fun))(*jax.export.symbolic_args_specs(args, ("t, b", "b")))
+    assert_close(exported.call(*args), fun(*args))
