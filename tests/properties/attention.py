@@ -48,6 +48,7 @@ def generate(seed):
     factors = random.Random(f"factors {seed}")
     is_widened, is_gated = (factors.random() < 0.2 for _ in range(2))
     gate = np.int32([factors.randint(0, 2) for _ in range(heads)])
+    is_spread = factors.random() < 0.3
 
     def attend(q, k, v, bias, lengths):
         q, k = (x.astype(jnp.float32) if is_widened else x for x in (q, k))
@@ -58,7 +59,7 @@ def generate(seed):
         scores = scores + bias if has_bias else scores
         for mask, hide in masks:
             kept = mask(positions(steps)[:, None], positions(key_steps), lengths)
-            scores = hide(kept, scores)
+            scores = hide(kept & jnp.ones(scores.shape, bool) if is_spread else kept, scores)
         weights = softmax(scores).astype(v.dtype)
         weights = jnp.einsum("bnts,n->bnts", weights, gate) if is_gated else weights
         return jnp.einsum(f"bnts,{key_order}->{order}", weights, v)

@@ -26,6 +26,7 @@ from jaxopt_fuse._passes.attention.constants import Constants
 from jaxopt_fuse._passes.attention.fused import Fused
 from jaxopt_fuse._passes.attention.layers import LAYERS, rewrite_layers
 from jaxopt_fuse._passes.attention.layout import Layout
+from jaxopt_fuse._passes.attention.masks import shrink_masks, varying_like
 from jaxopt_fuse._passes.attention.match import Match, Role, match, products_of_softmaxes
 from jaxopt_fuse._passes.attention.shard_maps import without_passed_scores
 from jaxopt_fuse._passes.attention.shards import Placed, Shards, find_placed, find_shards
@@ -75,7 +76,7 @@ def _rewrite_all(graph: ir.Graph, context: Context, placed: Placed) -> ir.Graph:
 
     graph = rewrite_layers(graph, fuse_all)
     graph = ir.rewrite_bodies(graph, lambda body: _rewrite(body, context, placed), but=LAYERS)
-    split = split_axes(graph)
+    split = split_axes(shrink_masks(graph))
     fused = _fuse(split, context, placed)
     return graph if fused is split else fused
 
@@ -185,7 +186,10 @@ def _replace(
 
     def fast(*arrays: Any) -> list[Any]:
         given = literals | dict(zip(inputs, arrays, strict=True))
-        return list(map(ir.conform, whole(*(_varying(given[x], results) for x in leaves)), results))
+        # In a `shard_map`, the gradient of an array that devices share would be summed over them.
+        # The user's backward pass does that itself, afterwards.
+        varying = (varying_like(given[x], results) for x in leaves)
+        return list(map(ir.conform, whole(*varying), results))
 
     bind = functools.partial(
         fused_attention.bind,
@@ -195,16 +199,6 @@ def _replace(
         devices=shards.mesh.size if shards else 1,
     )
     editor.replace(results, editor.call(bind, *inputs, like=like))
-
-
-def _varying(array: Any, results: Sequence[ir.Value]) -> Any:
-    """In a `shard_map`, the gradient of an array that devices share would be summed over them.
-
-    The user's backward pass does that itself, afterwards.
-    """
-    axes = {axis for x in results for axis in x.aval.manual_axis_type.varying}
-    axes -= jax.typeof(array).manual_axis_type.varying
-    return jax.lax.pcast(array, tuple(sorted(axes, key=str)), to="varying") if axes else array
 
 
 def lower_fast(context: Any, *operands: Any, fast: Opaque, **_: Any) -> Any:

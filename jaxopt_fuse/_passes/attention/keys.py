@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+_MOST_COMPARED = 1024  # keys; up to here, one kernel that compares all pairs stands in for a sort
+
 
 def seen_first(seen: Any, *arrays: Any) -> tuple[Any, ...]:
     """`arrays` with the keys that are seen first, and then how many each row has.
@@ -17,8 +19,11 @@ def seen_first(seen: Any, *arrays: Any) -> tuple[Any, ...]:
     so_far = jnp.cumsum(seen, 1, dtype=jnp.int32)
     lengths = so_far[:, -1]
     # The places that are left over repeat the last key, which is then in the cache.
-    places = jnp.minimum(jnp.arange(seen.shape[1], dtype=jnp.int32), lengths[:, None] - 1)
-    sources = (so_far[:, None] <= places[..., None]).sum(2, dtype=jnp.int32)
+    places = jnp.minimum(jnp.arange(seen.shape[1], dtype=jnp.int32)[None], lengths[:, None] - 1)
+    if seen.shape[1] <= _MOST_COMPARED:
+        sources = (so_far[:, None] <= places[..., None]).sum(2, dtype=jnp.int32)
+    else:
+        sources = jnp.take_along_axis(jnp.argsort(~seen, 1), places, 1, mode="promise_in_bounds")
     return *(_moved(x, sources, jnp.maximum(so_far - 1, 0), seen) for x in arrays), lengths
 
 

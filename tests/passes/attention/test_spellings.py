@@ -12,8 +12,7 @@ from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 
 import jaxopt_fuse as jf
-from jaxopt_fuse._passes.attention import fused
-from jaxopt_fuse._passes.attention.keys import seen_first
+from jaxopt_fuse._passes.attention import fused, keys
 from tests.passes.attention.checks import (
     HALF,
     HEADS,
@@ -143,10 +142,14 @@ def test_a_mask_of_keys_with_gaps_becomes_lengths(shape, named):
     assert named in check(with_gradients(fun), *operands(key_steps=13), mask)
 
 
-def test_what_cudnn_leaves_beyond_the_lengths_reaches_no_gradient():
+@pytest.mark.parametrize("most_compared", [4, 3], ids=["compared", "sorted"])
+def test_what_cudnn_leaves_beyond_the_lengths_reaches_no_gradient(
+    monkeypatch, strict, most_compared
+):
+    monkeypatch.setattr(keys, "_MOST_COMPARED", most_compared)
     seen = np.array([[0, 1, 0, 1], [1, 0, 0, 0]], bool)
     x = np.arange(8.0).reshape(2, 4, 1, 1)
-    moved, pull_back, lengths = jax.vjp(lambda x: seen_first(seen, x), x, has_aux=True)
+    moved, pull_back, lengths = jax.vjp(lambda x: keys.seen_first(seen, x), x, has_aux=True)
     assert lengths.tolist() == [2, 1] and moved.ravel().tolist() == [1, 3, 3, 3, 4, 4, 4, 4]
     (gradient,) = pull_back(jf.sequence_mask(moved, lengths, axis=1, value=np.nan))
     assert gradient.ravel().tolist() == [0, 1, 0, 3, 4, 0, 0, 0]
