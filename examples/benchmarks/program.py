@@ -9,6 +9,8 @@ import jaxopt_fuse as jf
 from examples.benchmarks.case import Contender, Runner
 from examples.benchmarks.footprint import footprint
 
+_SETTLING_CALLS = 20  # in its first calls, `jf.jit` learns what a loop does with plain state
+
 
 class Program:
     """A traced contender. Tracing holds the GIL; `compile` releases it and may run in a thread."""
@@ -57,7 +59,11 @@ class Program:
                 args[:] = contender.loop(contender.fn, args, calls)
                 jax.block_until_ready(args)
 
-        return Runner(run, self._result(output))
+        result = self._result(output)
+        del output  # `jf.jit` copies a state that is kept
+        if contender.carry and contender.loop is None:
+            run(_SETTLING_CALLS)
+        return Runner(run, result)
 
     def _result(self, output: Any) -> Any:
         if self._contender.result is None:

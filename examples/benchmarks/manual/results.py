@@ -9,7 +9,7 @@ DOCS = pathlib.Path(__file__).resolve().parents[3] / "docs"
 Results = dict[str, Any]
 Record = dict[str, Any]  # of a case, as `Race` makes it
 
-_BULKY = {"laps_us", "calls_per_lap", "top_kernels"}
+_BULKY = {"laps_us", "top_kernels"}
 
 
 def name_of(record: Record) -> str:
