@@ -9,15 +9,13 @@ import jax
 
 from jaxopt_fuse._ir import verify_rewrite
 from jaxopt_fuse._passes import pipeline
-from tests.helpers import run_passes
 from tests.kernels import bodies
 from tests.kernels.checks import forced
 from tests.kernels.host import TooManyThreads, kernels_on_the_host
 from tests.passes.attention import checks as attention_checks
 from tests.passes.attention.forcing import fused_at_any_size
 from tests.properties import attention, programs, totals
-from tests.properties.agreement import assert_as_accurate
-from tests.properties.check import check, quickly, watching_passes
+from tests.properties.check import check, watching_passes
 
 
 class NoProgram(Exception):
@@ -46,11 +44,7 @@ def _card(seed):
 
 
 def _total(seed):
-    program = totals.generate(seed)
-    with jax.enable_x64(program.x64):
-        passes = "loops", "buckets"
-        fun, _, _ = run_passes(program.fun, *program.args, passes=passes, target=program.target)
-        assert_as_accurate(fun, program.fun, program.args, quickly())
+    totals.generate(seed).check()
 
 
 def _attention(seed):

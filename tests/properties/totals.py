@@ -9,7 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tests.helpers import run_passes
+from tests.properties.agreement import assert_as_accurate
 from tests.properties.arithmetic import cast
+from tests.properties.check import quickly
 
 BATCH, WIDTH = 4, 8
 
@@ -44,6 +47,17 @@ class Totals:
     args: tuple
     x64: bool
     target: str
+
+    def check(self):
+        """Raises if the rewritten total is less accurate. Returns the passes' decisions."""
+        # On a GPU, XLA drops a round trip through half precision that lies within one loop. The
+        # rewrite may part its two casts, and would be blamed for rounding as the program says.
+        options = {**quickly(), "xla_allow_excess_precision": False}
+        with jax.enable_x64(self.x64):
+            passes = "loops", "buckets"
+            fun, _, decisions = run_passes(self.fun, *self.args, passes=passes, target=self.target)
+            assert_as_accurate(fun, self.fun, self.args, options)
+        return decisions
 
 
 def running_total(terms, dtype=None, **options):
