@@ -39,6 +39,8 @@ class Step:
     def of(
         cls, body: ir.Graph, num_consts: int, num_carry: int, length: int | None, reverse: bool
     ) -> "Step":
+        if not body.outputs:
+            raise Refusal("tiny", "nothing of its step is left for a kernel")
         flat = flatten(body)
         values = [*flat.inputs, *flat.outputs]
         values += [value for node in flat.nodes for value in (*node.inputs, *node.outputs)]

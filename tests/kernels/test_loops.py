@@ -41,6 +41,12 @@ def test_the_gradient_of_shared_weights_keeps_the_rows_apart():
     assert all("120 rows" in x.message for x in result.decisions if x.code == "one-kernel")
 
 
+def test_a_step_that_only_adds_up_products_of_its_inputs():
+    step = lambda total, x: (total + x[0].T @ x[1], None)
+    fun = lambda xs, ys: lax.scan(step, jnp.zeros((4, 4)), (xs, ys))[0]
+    check(fun, normal(9, 3, 4), normal(9, 3, 4))
+
+
 def test_a_carry_that_becomes_a_python_scalar():
     step = lambda carry, x: ((jnp.sin(carry[0]) + x, carry[1] + 0.5, 1.0), None)
     check(lambda xs: lax.scan(step, (xs[0], 0.0, xs[0]), xs)[0], normal(9))
