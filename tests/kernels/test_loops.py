@@ -42,7 +42,7 @@ def test_the_gradient_of_shared_weights_keeps_the_rows_apart():
 
 
 def test_a_step_that_only_adds_up_products_of_its_inputs():
-    step = lambda total, x: (total + x[0].T @ x[1], None)
+    step = lambda total, x: (total + jnp.einsum("bi,bj->ij", *x), None)
     fun = lambda xs, ys: lax.scan(step, jnp.zeros((4, 4)), (xs, ys))[0]
     check(fun, normal(9, 3, 4), normal(9, 3, 4))
 
