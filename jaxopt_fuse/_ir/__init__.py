@@ -14,6 +14,7 @@ from jaxopt_fuse._ir.analysis import (
 from jaxopt_fuse._ir.bodies import Scan, bodies, body, call_remat, open_calls, rewrite_bodies, walk
 from jaxopt_fuse._ir.editor import Editor
 from jaxopt_fuse._ir.emit import bind, conform, emit, replay
+from jaxopt_fuse._ir.flags import hide_flags, select_by_flags
 from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value, is_float, literal, nbytes
 from jaxopt_fuse._ir.history import history
 from jaxopt_fuse._ir.lending import closed_over, collecting_constants, reads_all, release
@@ -39,6 +40,7 @@ __all__ = [
     "descendants",
     "emit",
     "frontier",
+    "hide_flags",
     "history",
     "is_float",
     "is_partitioned",
@@ -56,6 +58,7 @@ __all__ = [
     "replay",
     "rewrite_bodies",
     "rounds",
+    "select_by_flags",
     "source_line",
     "subgraph",
     "trace",

@@ -19,7 +19,8 @@ def flatten(graph: ir.Graph) -> ir.Graph:
     """The same function. Raises a `Refusal` if it would be too long, or has no fixed length."""
     if _count_operations(graph) > _MOST_OPERATIONS:
         raise Refusal("large-step", f"its step has over {_MOST_OPERATIONS} operations for a kernel")
-    return ir.trace(functools.partial(_run, graph), *(value.aval for value in graph.inputs))
+    flat = ir.trace(functools.partial(_run, graph), *(value.aval for value in graph.inputs))
+    return ir.select_by_flags(flat)
 
 
 def require_no_effects(node: ir.Node) -> None:

@@ -6,7 +6,7 @@ import importlib
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from jaxopt_fuse._ir import Graph, may_be_partitioned, verify, walk
+from jaxopt_fuse._ir import Graph, may_be_partitioned, select_by_flags, verify, walk
 from jaxopt_fuse._passes.limits import why_too_large
 from jaxopt_fuse._passes.record import Context, UserError
 
@@ -51,7 +51,13 @@ def optimize(graph: Graph, passes: Collection[str], context: Context) -> Graph:
     wanted = {*passes, *(["budget"] if context.memory_budget is not None else [])}
     if "kernels" in passes and context.target.architecture is not None:
         wanted.add("loops")  # of which it is a back end
-    return _run([name for name in PASSES if name in wanted], graph, context)
+    explicit = _attempt(
+        lambda graph, _: select_by_flags(graph),
+        graph,
+        dataclasses.replace(context, pass_name="masks", decisions=[]),
+    )
+    rewritten = _run([name for name in PASSES if name in wanted], explicit, context)
+    return graph if rewritten is explicit else rewritten
 
 
 def _run(names: Sequence[str], graph: Graph, context: Context) -> Graph:

@@ -29,7 +29,8 @@ def recompute(
     inputs = [*const_ports.values(), *loop.carry_in, *x_ports.values()]
     editor = ir.Editor(ir.Graph(inputs, (), ()))
     arguments = [*(const_ports[c] for c in consts), *(x_ports[x] for x in sources)]
-    steps = x_ports | dict(zip(residuals, editor.inline(recipe, *arguments), strict=True))
+    recomputed = [ir.hide_flags(editor, x) for x in editor.inline(recipe, *arguments)]
+    steps = x_ports | dict(zip(residuals, recomputed, strict=True))
     outputs = editor.inline(
         loop.body,
         *(const_ports[c] for c in loop.consts),
