@@ -52,8 +52,9 @@ def _is_discrete(value: ir.Value) -> bool:
 def _may_shrink(node: ir.Node) -> bool:
     if node.op not in ELEMENTWISE or node.outputs[0].ndim < 2 or node.params.get("sharding"):
         return False
-    spec = node.outputs[0].aval.sharding.spec
-    return not (spec.reduced or spec.unreduced)
+    (result,) = node.outputs
+    spec = result.aval.sharding.spec
+    return result.size > 0 and not (spec.reduced or spec.unreduced)
 
 
 def _compute(

@@ -63,7 +63,8 @@ def products_of_softmaxes(graph: ir.Graph) -> Iterator[ir.Node]:
 
 def sources_of_softmaxes(graph: ir.Graph) -> Iterator[ir.Value]:
     for exp in (node for node in graph.nodes if _is_exp(node) and node.outputs[0].ndim > 1):
-        yield from sources_of_scores(exp.inputs, exp.outputs[0].size)
+        if size := exp.outputs[0].size:  # an empty axis would be taken for one of length one
+            yield from sources_of_scores(exp.inputs, size)
 
 
 def sources_of_scores(values: Iterable[ir.Value], size: int) -> Iterator[ir.Value]:

@@ -80,3 +80,11 @@ def test_a_mask_stays_on_its_devices(is_manual):
 def test_what_has_a_derivative_stays_as_it_is(dtype):
     graph = ir.trace(lambda x: 2 * lax.stop_gradient(lax.broadcast(x, (3,))), np.ones(4, dtype))
     assert shrink_masks(graph) is graph
+
+
+def test_an_empty_mask_beside_an_attention():
+    def with_prefix(q, k, v, valid):
+        prefix = ~valid[:, :0]
+        return of_keys(q, k, v, valid), prefix
+
+    check(with_prefix, *operands(), VALID)

@@ -193,3 +193,8 @@ def test_a_product_that_keeps_the_nan_of_an_empty_row():
     softmax = lambda mask, x: jax.nn.softmax(jnp.where(mask, x, -jnp.inf)) * mask
     fun = lambda q, k, v, mask: attend(q, k, v, softmax=functools.partial(softmax, mask))
     assert codes(fun, *operands(), normal(STEPS, STEPS) > 0) == ["weights-read"]
+
+
+@pytest.mark.parametrize("empty", [np.s_[:0], np.s_[:, :, :0]], ids=["no rows", "no heads"])
+def test_an_empty_attention_gets_no_verdict(empty):
+    assert codes(with_gradients(attend), *(x[empty] for x in operands())) == []
