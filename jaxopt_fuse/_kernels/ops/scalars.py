@@ -118,6 +118,10 @@ INSTRUCTIONS = {
 }
 
 
+def has_type(dtype: Any) -> bool:
+    return str(dtype) in _TYPES
+
+
 @functools.cache
 def type_of(dtype: Any) -> Type:
     if (found := _TYPES.get(str(dtype))) is None:

@@ -57,6 +57,20 @@ def test_what_stays_outside(fun):
     assert "computed-in-step" not in check(fun, XS).codes
 
 
+@pytest.mark.parametrize(
+    "produce",
+    [
+        lambda x: x.astype(jnp.float8_e4m3fn).astype(float),
+        lambda x: x.astype(jnp.int4).astype(float),
+        lambda x: abs(x * (1 + 1j)),
+    ],
+    ids=["float8", "int4", "complex"],
+)
+def test_a_type_that_would_cost_the_kernel_stays_outside(produce):
+    codes = check(lambda x: decay(2 * produce(x)), XS).codes
+    assert codes == ["computed-in-step", "one-kernel"]
+
+
 def test_a_cpu_keeps_it_outside():
     assert "computed-in-step" not in check(lambda x: decay(2 * x), XS, target="cpu").codes
 

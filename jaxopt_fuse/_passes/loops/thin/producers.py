@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir.primitives import ARITHMETIC, MATMULS
+from jaxopt_fuse._kernels.ops.scalars import has_type
 from jaxopt_fuse._passes.record import Context
 from jaxopt_fuse._scan.loop import Loop
 from jaxopt_fuse._scan.recompute import recompute
@@ -57,6 +58,8 @@ def _chain_of(x: ir.Value, graph: ir.Graph) -> _Chain:
         if len(arrays) != 1 or node.op not in (*ARITHMETIC, "transpose"):
             break
         (source,) = arrays
+        if has_type(x.dtype) and not has_type(source.dtype):  # that would cost the loop its kernel
+            break
         if node.op == "transpose":
             order = [node.params["permutation"][axis] for axis in chain.order]
             chain = _Chain(source, order, chain.nodes)
