@@ -251,6 +251,9 @@ class Trail:
                 Polynomial.__add__,
                 (indicator(operands[0], bool(n)) * x for n, x in enumerate(cases)),
             )
+        is_choice = node.op == "select_n" and node.inputs[0].dtype == bool and len(meanings) == 3
+        if is_choice and meanings[2] is not None and number_in(node.inputs[1]) == 0:
+            return meanings[0] * meanings[2]  # as the derivative of a maximum picks its places
         arrays = node.outputs if is_scaling(node) else (*node.inputs, *node.outputs)
         if node.op == "select_n" or not all(map(is_float, arrays)):
             return self._unknown(node, frozenset(names) - {None})
