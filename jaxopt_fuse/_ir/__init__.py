@@ -2,6 +2,7 @@
 
 from jaxopt_fuse._ir.analysis import (
     ancestors,
+    contenders,
     descendants,
     frontier,
     is_partitioned,
@@ -37,6 +38,7 @@ __all__ = [
     "closed_over",
     "collecting_constants",
     "conform",
+    "contenders",
     "descendants",
     "emit",
     "frontier",

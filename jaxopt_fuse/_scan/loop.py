@@ -133,8 +133,14 @@ class Loop:
     def is_recurrent(self, node: ir.Node) -> bool:
         return any(value in self.cycles for value in node.outputs)
 
+    @functools.cached_property
+    def contenders(self) -> set[ir.Value]:
+        return ir.contenders(self.body)
+
     def is_cheap(self, value: ir.Value) -> bool:
-        """Whether computing `value` a second time takes neither a kernel nor a collective."""
+        """Whether `value` may be computed a second time, with neither a kernel nor a collective."""
+        if value in self.contenders:
+            return False
         may_communicate = self.auto_sharded and value.op in REARRANGING - {"broadcast_in_dim"}
         return value.node is not None and kind(value.node) is Kind.CHEAP and not may_communicate
 

@@ -70,6 +70,12 @@ def convolution(step, x, y):
     return lax.conv_general_dilated(x[:, None], kernel, (1,), "SAME")[:, 0] + y
 
 
+def pooled(_, x, y):
+    """The derivative finds each row's largest by `==`, so all copies have to be rounded alike."""
+    rounded = 0.6 * jax.nn.sigmoid(x) + 0.3 * y
+    return rounded * rounded.max(1, keepdims=True)
+
+
 def common(rng):
     return rng.choice(
         [
@@ -84,6 +90,8 @@ def common(rng):
             lambda _, x, y: jnp.broadcast_to(x[:1], y.shape),
             lambda _, x, y: jnp.ones_like(x),
             dropout,
+            pooled,
+            pooled,
             convolution,
         ]
     )

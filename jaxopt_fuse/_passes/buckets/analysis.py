@@ -4,7 +4,7 @@ import collections
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
-from jaxopt_fuse._ir import Graph, Node, Value
+from jaxopt_fuse._ir import Graph, Node, Value, contenders
 from jaxopt_fuse._passes.buckets import views
 
 _Item = TypeVar("_Item")
@@ -48,11 +48,12 @@ class Analysis:
         self.sources: dict[Value, Value | None] = {}
         self._arguments = frozenset(graph.inputs)
         self._forms: dict[Hashable, int] = {}
+        single = contenders(graph)
         self._operations = {
             value: operation
             for node in graph.nodes
             for value in node.outputs[:1]
-            if (operation := views.operation(value)) is not None
+            if value not in single and (operation := views.operation(value)) is not None
         }
         for node in graph.nodes:
             self._follow_anchors(node)

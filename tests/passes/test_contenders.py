@@ -1,0 +1,59 @@
+"""What is compared with its own maximum is computed once, so that some element wins."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxopt_fuse as jf
+from jaxopt_fuse import _ir as ir
+from tests.helpers import assert_trees_match
+from tests.kernels.checks import forced
+from tests.passes.loops.checks import normal
+from tests.properties import programs
+from tests.properties.check import check
+
+PICKS = {
+    "max": lambda a: a * a.max(1, keepdims=True),
+    "winner": lambda a: a * (a >= a.max(1, keepdims=True)),
+    "median": lambda a: jnp.where(a < jnp.median(a[:, :7], 1, keepdims=True), 0, a),
+    "segments": lambda a: a * jax.ops.segment_max(a.T, jnp.arange(8) // 4, 2).T.repeat(4, 1),
+}
+
+
+@pytest.mark.usefixtures("rewrite_tiny_loops", "kernels_run")
+@pytest.mark.parametrize("target", ["cpu", "sm_90"])
+@pytest.mark.parametrize("name", PICKS)
+def test_the_gradient_of_a_cell_that_picks_among_its_units(name, target):
+    def loss(w, xs):
+        step = lambda h, x: (PICKS[name](1.3 * jax.nn.sigmoid(h @ w + x) + 0.7 * x),) * 2
+        return jnp.sum(lax.scan(step, jnp.zeros_like(xs[0]), xs)[1] ** 2)
+
+    fun, args = jax.grad(loss, (0, 1)), (normal(8, 8, scale=0.3), normal(6, 4, 8))
+    with forced():
+        ours = jf.jit(fun, target=target)
+        assert_trees_match(ours(*args), jax.jit(fun)(*args), rtol=1e-4, atol=1e-3)
+        assert {"thinned", "one-kernel"} & {x.code for x in jf.explain(ours, *args).rewrites}
+
+
+def test_a_gradient_through_a_packed_update_with_a_maximum():
+    assert "buckets/fused-update" in check(programs.generate(614396))
+
+
+@pytest.mark.parametrize(
+    ("test", "found"),
+    [
+        (lambda a, y: a.max() == a.T, ["sin"]),
+        (lambda a, y: a > a.mean(), ["sin"]),
+        (lambda a, y: a > 0, []),
+        (lambda a, y: a != a, []),
+        (lambda a, y: a == jnp.cos(y).max(), []),
+        (lambda a, y: y == y.max() + a, []),
+    ],
+    ids=["maximum", "mean", "number", "itself", "another's", "an argument"],
+)
+def test_which_values_contend(test, found):
+    x = np.ones((2, 2), np.float32)
+    graph = ir.trace(lambda x, y: test(jnp.sin(x), y), x, x)
+    assert [value.op for value in ir.contenders(graph)] == found
