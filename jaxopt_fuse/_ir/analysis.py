@@ -3,9 +3,8 @@
 from collections.abc import Callable, Container, Iterable
 
 from jaxopt_fuse._ir.graph import Graph, Node, Value, is_float
-from jaxopt_fuse._ir.primitives import VIEWS
+from jaxopt_fuse._ir.primitives import COMPARISONS, VIEWS
 
-_COMPARISONS = frozenset({"eq", "ne", "ge", "gt", "le", "lt"})
 _COPYING = VIEWS | {"broadcast_in_dim", "dynamic_slice", "gather", "rev", "slice", "stop_gradient"}
 _LONGEST_SEARCH = 200  # nodes, for each comparison, so that the whole stays linear
 
@@ -52,7 +51,7 @@ def contenders(graph: Graph) -> set[Value]:
 
     Each has to be computed once. A second copy may be rounded otherwise, and then no element wins.
     """
-    pairs = (node.inputs for node in graph.nodes if node.op in _COMPARISONS)
+    pairs = (node.inputs for node in graph.nodes if node.op in COMPARISONS)
     return {
         source
         for x, y in pairs

@@ -56,6 +56,7 @@ PURE = (
     | {"bitcast_convert_type", "cummax", "cummin", "cumprod", "cumsum", "pvary"}
 )
 
+COMPARISONS = frozenset({"eq", "ne", "ge", "gt", "le", "lt"})
 ADDITIONS = frozenset({"add", "add_any"})
 SHARD_SUMS = frozenset({"psum", "psum_invariant"})
 VIEWS = frozenset({"reshape", "squeeze", "transpose"})

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir.mobility import Kind, kind
 from jaxopt_fuse._ir.primitives import MATMULS, REARRANGING
+from jaxopt_fuse._ir.ties import close_calls
 from jaxopt_fuse._scan.pairing import Pair, live_ys
 
 
@@ -24,6 +25,7 @@ class Loop:
       is_paired: Whether it is the forward or the backward loop of a `Pair`.
       is_edited: Whether it is no longer what its node computes, and so has to be emitted.
       freed: Bytes of residuals that this loop and its partner no longer store.
+      compared: Those of `ys` that its backward loop may compare with one another.
     """
 
     scan: ir.Scan
@@ -37,6 +39,7 @@ class Loop:
     is_paired: bool = False
     is_edited: bool = False
     freed: int = 0
+    compared: frozenset[ir.Value] = frozenset()
 
     @classmethod
     def of(cls, node: ir.Node, graph: ir.Graph, auto_sharded: bool) -> Loop:
@@ -137,9 +140,15 @@ class Loop:
     def contenders(self) -> set[ir.Value]:
         return ir.contenders(self.body)
 
+    @functools.cached_property
+    def unrepeatable(self) -> set[ir.Value]:
+        """The values of which a second copy could break a tie the other way."""
+        stored = {x for y, x in zip(self.ys, self.step_ys, strict=True) if y in self.compared}
+        return self.contenders | close_calls(self.body) | stored
+
     def is_cheap(self, value: ir.Value) -> bool:
         """Whether `value` may be computed a second time, with neither a kernel nor a collective."""
-        if value in self.contenders:
+        if value in self.unrepeatable:
             return False
         may_communicate = self.auto_sharded and value.op in REARRANGING - {"broadcast_in_dim"}
         return value.node is not None and kind(value.node) is Kind.CHEAP and not may_communicate

@@ -16,6 +16,7 @@ from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir import is_float, nbytes
 from jaxopt_fuse._ir.mobility import Kind, first_outside, kind
 from jaxopt_fuse._ir.primitives import ARITHMETIC, VIEWS
+from jaxopt_fuse._ir.ties import jumps
 from jaxopt_fuse._passes.loops.analyse.cut import cheapest_cut, storage_price
 from jaxopt_fuse._passes.loops.analyse.network import may_hold_weights
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
@@ -39,6 +40,9 @@ def shrink_all(
             if forward.length < 2 or forward.node.effects or backward.node.effects:
                 continue
             private = [y for y in pair.residuals if set(site.graph.users(y)) == {scan.node}]
+            compared = forward.compared | _compared(backward)
+            forward = current[forward.node] = dataclasses.replace(forward, compared=compared)
+            private = [y for y in private if y not in compared]
             # A network's matmuls dwarf its functions, and thinning hoists what does not vary.
             is_network = forward.node in networks and backward.node in networks
             if not is_network:
@@ -62,6 +66,14 @@ def shrink_all(
                 "bytes, by recomputing elementwise values in its backward pass",
             )
     return list(current.values())
+
+
+def _compared(backward: Loop) -> set[ir.Value]:
+    """The stacks that a custom rule or a checkpoint may compare with one another."""
+    stacks = dict(zip(backward.step_xs, backward.xs, strict=True))
+    tested = [value for node in backward.body.nodes if jumps(node) for value in node.inputs]
+    found = {stacks[x] for x in ir.frontier(tested, stacks.__contains__) if x in stacks}
+    return found if len(found) > 1 else set()
 
 
 def _is_argument(stack: ir.Value, in_any_order: bool) -> bool:

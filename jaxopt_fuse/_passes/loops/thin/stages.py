@@ -155,7 +155,7 @@ class _Planner:
         def can_recompute(value: ir.Value) -> bool:
             if value.node is None or value.node in recurrence:
                 return self.loop.is_cheap(value)
-            return kind(value.node) <= Kind.COSTLY and value not in self.loop.contenders
+            return kind(value.node) <= Kind.COSTLY and value not in self.loop.unrepeatable
 
         cut = cheapest_cut(wanted, can_recompute, price)
         self.demand([value for value in cut if self.phases.get(value) != phase], in_memory=False)

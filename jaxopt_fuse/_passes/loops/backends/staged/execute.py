@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir import conform
+from jaxopt_fuse._ir.mobility import Kind, kind
 from jaxopt_fuse._passes.loops.backends.staged.barriers import call_by_index
 from jaxopt_fuse._passes.loops.backends.staged.recurrence import Recurrence, is_join_of, take_step
 from jaxopt_fuse._passes.loops.backends.staged.rows import with_cut_rows_copied
@@ -157,6 +158,16 @@ class _Block:
         return over_time(self.plan.sums, self.stacked, span), ys
 
     def _stack(self, values: Sequence[ir.Value]) -> None:
+        """XLA would compute a contender anew in each kernel that reads it, and not always alike."""
+        needed = ir.ancestors(values, stop=self.stacked)
+        fused = (n for n in self.loop.body.nodes if n in needed and kind(n) is Kind.CHEAP)
+        for value in (value for node in fused for value in node.outputs):
+            if value in self.loop.contenders and value in self.loop.varying:
+                self._vectorise([value])
+                self.stacked[value] = lax.optimization_barrier(self.stacked[value])
+        self._vectorise(values)
+
+    def _vectorise(self, values: Sequence[ir.Value]) -> None:
         missing = [value for value in dict.fromkeys(values) if value not in self.stacked]
         if missing:
             graph = ir.subgraph(self.loop.body, [*self.fixed, *self.stacked], missing)
