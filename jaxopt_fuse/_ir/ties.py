@@ -5,11 +5,11 @@ A maximum equals one of its operands, so `a - a.max()` holds an exact 0 and `a /
 is not enough: XLA computes it anew for the store, and may fuse a multiply and an add in one only.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import jax.numpy as jnp
 
-from jaxopt_fuse._ir.analysis import contenders
+from jaxopt_fuse._ir.analysis import contenders, descendants
 from jaxopt_fuse._ir.bodies import bodies
 from jaxopt_fuse._ir.graph import Graph, Node, Value, is_float
 from jaxopt_fuse._ir.primitives import COMPARISONS, MATMULS
@@ -40,6 +40,11 @@ def close_calls(graph: Graph) -> set[Value]:
         if (picked.intersection(node.outputs) or tied.intersection(node.inputs)) and jumps(node):
             found.update(node.outputs)
     return found
+
+
+def picks_among(graph: Graph, values: Iterable[Value]) -> bool:
+    """Whether a maximum or a rank is taken along an axis of anything made from `values`."""
+    return any(value.op in _PICKS for value in descendants(graph, values))
 
 
 def _holds(node: Node, test: Callable[[Node], bool]) -> bool:

@@ -79,10 +79,19 @@ def test_a_maximum_in_an_unrolled_step():
     check_cell(lambda w, h, x: h / 2 + pooled(x * w[0] + 0.3), "gpu", {"recomputed"})
 
 
+def pooling_its_input(w, h, x):
+    return jnp.tanh(h @ w + pooled(x * w[0] + 0.3))
+
+
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="XLA fuses across barriers on a CPU")
 @pytest.mark.usefixtures("rewrite_tiny_loops")
 def test_a_maximum_that_leaves_the_loop():
-    check_cell(lambda w, h, x: jnp.tanh(h @ w + pooled(x * w[0] + 0.3)), "cpu")
+    check_cell(pooling_its_input, "gpu")
+
+
+@pytest.mark.usefixtures("rewrite_tiny_loops")
+def test_a_maximum_stays_in_its_loop_on_a_cpu():
+    check_cell(pooling_its_input, "cpu", {"exact-tie"})
 
 
 def check_cell(cell, target, codes=frozenset({"thinned", "one-kernel"})):

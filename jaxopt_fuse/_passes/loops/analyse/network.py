@@ -6,6 +6,7 @@ from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir import is_float
 from jaxopt_fuse._ir.mobility import first_outside
 from jaxopt_fuse._ir.primitives import MATMULS, MOVABLE
+from jaxopt_fuse._ir.ties import picks_among
 from jaxopt_fuse._passes.loops.analyse.surroundings import Site
 from jaxopt_fuse._scan.loop import Loop
 from jaxopt_fuse._scan.refusal import Refusal
@@ -47,6 +48,10 @@ def why_not_thinned(loop: Loop, site: Site) -> Refusal | None:
         return Refusal("custom-gradient", reason)
     if len(body.nodes) > LARGEST_CELL:
         return Refusal("large-step", f"its body has over {LARGEST_CELL} operations")
+    leaving = (x for x in loop.contenders if x in loop.varying and x not in loop.cycles)
+    if not site.target.keeps_barriers and picks_among(body, leaving):
+        reason = "it compares values with their maximum, and XLA could round them twice outside it"
+        return Refusal("exact-tie", reason)
 
     state = [value for value in loop.carry_in if is_float(value) and value in loop.cycles]
     affected = ir.descendants(body, state)
