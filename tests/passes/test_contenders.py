@@ -86,7 +86,8 @@ def pooling_its_input(w, h, x):
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="XLA fuses across barriers on a CPU")
 @pytest.mark.usefixtures("rewrite_tiny_loops")
 def test_a_maximum_that_leaves_the_loop():
-    check_cell(pooling_its_input, "gpu")
+    """On a CPU with JAX 0.12, `jax.jit` loses a winner here itself."""
+    check_cell(pooling_its_input, "gpu", reference=jax.disable_jit())
 
 
 @pytest.mark.usefixtures("rewrite_tiny_loops")
@@ -94,7 +95,7 @@ def test_a_maximum_stays_in_its_loop_on_a_cpu():
     check_cell(pooling_its_input, "cpu", {"exact-tie"})
 
 
-def check_cell(cell, target, codes=frozenset({"thinned", "one-kernel"})):
+def check_cell(cell, target, codes=frozenset({"thinned", "one-kernel"}), reference=jax.jit):
     def loss(w, xs):
         step = lambda h, x: (cell(w, h, x),) * 2
         return jnp.sum(lax.scan(step, jnp.zeros_like(xs[0]), xs)[1] ** 2)
@@ -102,7 +103,7 @@ def check_cell(cell, target, codes=frozenset({"thinned", "one-kernel"})):
     fun, args = jax.grad(loss, (0, 1)), (normal(8, 8, scale=0.3), normal(6, 4, 8))
     with forced():
         ours = jf.jit(fun, target=target)
-        assert_trees_match(ours(*args), jax.jit(fun)(*args), rtol=1e-4, atol=1e-3)
+        assert_trees_match(ours(*args), reference(fun)(*args), rtol=1e-4, atol=1e-3)
         assert codes & {x.code for x in jf.explain(ours, *args).rewrites}
 
 
