@@ -2,7 +2,6 @@
 
 from jaxopt_fuse._ir.analysis import (
     ancestors,
-    contenders,
     descendants,
     frontier,
     is_partitioned,
@@ -20,6 +19,7 @@ from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value, is_float, litera
 from jaxopt_fuse._ir.history import history
 from jaxopt_fuse._ir.lending import closed_over, collecting_constants, reads_all, release
 from jaxopt_fuse._ir.source import is_written_by_user, source_line
+from jaxopt_fuse._ir.ties import contenders
 from jaxopt_fuse._ir.trace import is_tracing, read, trace
 from jaxopt_fuse._ir.verify import verify, verify_rewrite
 

@@ -2,11 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable
 
-from jaxopt_fuse._ir.graph import Graph, Node, Value, is_float
-from jaxopt_fuse._ir.primitives import COMPARISONS, VIEWS
-
-_COPYING = VIEWS | {"broadcast_in_dim", "dynamic_slice", "gather", "rev", "slice", "stop_gradient"}
-_LONGEST_SEARCH = 200  # nodes, for each comparison, so that the whole stays linear
+from jaxopt_fuse._ir.graph import Graph, Node, Value
 
 
 def ancestors(values: Iterable[Value], stop: Container[Value] = ()) -> set[Node]:
@@ -44,35 +40,6 @@ def frontier(wanted: Iterable[Value], stops: Callable[[Value], bool]) -> list[Va
                 seen.add(operand)
                 pending.append(operand)
     return found
-
-
-def contenders(graph: Graph) -> set[Value]:
-    """The floats that are compared with something made from them, such as their maximum.
-
-    Each has to be computed once. A second copy may be rounded otherwise, and then no element wins.
-    """
-    pairs = (node.inputs for node in graph.nodes if node.op in COMPARISONS)
-    return {
-        source
-        for x, y in pairs
-        if is_float(x) and x is not y
-        for value, other in ((x, y), (y, x))
-        for source in frontier([value], lambda x: x.op not in _COPYING or not is_float(x))
-        if is_float(source) and source.node in graph.order and _may_lead_to(source, other, graph)
-    }
-
-
-def _may_lead_to(source: Value, result: Value, graph: Graph) -> bool:
-    assert source.node is not None
-    start, pending = graph.order[source.node], [result]
-    seen: set[Node] = set()
-    while pending and len(seen) < _LONGEST_SEARCH:
-        if (value := pending.pop()) is source:
-            return True
-        if (node := value.node) and node not in seen and graph.order.get(node, -1) > start:
-            seen.add(node)
-            pending += node.inputs
-    return bool(pending)
 
 
 def rounds(graph: Graph, nodes: Container[Node]) -> dict[Node, int]:

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable
 
 import jax.numpy as jnp
 
-from jaxopt_fuse._ir.analysis import contenders, descendants
-from jaxopt_fuse._ir.bodies import bodies
+from jaxopt_fuse._ir.analysis import descendants, frontier
+from jaxopt_fuse._ir.bodies import bodies, walk
 from jaxopt_fuse._ir.graph import Graph, Node, Value, is_float
-from jaxopt_fuse._ir.primitives import COMPARISONS, MATMULS
+from jaxopt_fuse._ir.primitives import COMPARISONS, MATMULS, VIEWS
 
+_COPYING = VIEWS | {"broadcast_in_dim", "dynamic_slice", "gather", "rev", "slice", "stop_gradient"}
+_LONGEST_SEARCH = 200  # nodes, for each comparison, so that the whole stays linear
 _BLENDS = MATMULS | {"reduce_sum"}  # no tie survives these
 _STAIRS = frozenset({"ceil", "floor", "rem", "round", "sign"})
 _PICKS = frozenset(
@@ -24,14 +26,46 @@ _PICKS = frozenset(
 )
 
 
+def contenders(graph: Graph) -> set[Value]:
+    """The floats that are compared with something made from them, such as their maximum.
+
+    Each has to be computed once. A second copy may be rounded otherwise, and then no element wins.
+    """
+    pairs = (node.inputs for node in graph.nodes if node.op in COMPARISONS)
+    return {
+        source
+        for x, y in pairs
+        if is_float(x) and x is not y
+        for value, other in ((x, y), (y, x))
+        for source in frontier([value], lambda x: x.op not in _COPYING or not is_float(x))
+        if is_float(source) and source.node in graph.order and _may_lead_to(source, other, graph)
+    }
+
+
+def _may_lead_to(source: Value, result: Value, graph: Graph) -> bool:
+    assert source.node is not None
+    start, pending = graph.order[source.node], [result]
+    seen: set[Node] = set()
+    while pending and len(seen) < _LONGEST_SEARCH:
+        if (value := pending.pop()) is source:
+            return True
+        if (node := value.node) and node not in seen and graph.order.get(node, -1) > start:
+            seen.add(node)
+            pending += node.inputs
+    return bool(pending)
+
+
 def jumps(node: Node) -> bool:
     """Whether `node`, or anything inside it, is a discontinuous function of a float."""
     return _holds(node, _is_jump)
 
 
-def close_calls(graph: Graph) -> set[Value]:
-    """The results of jumps that may sit on a tie. Each has to be computed where it was written."""
-    tied, found = contenders(graph), set[Value]()
+def close_calls(graph: Graph, tied: set[Value]) -> set[Value]:
+    """The results of jumps that may sit on a tie. Each has to be computed where it was written.
+
+    `tied` is the `contenders` of `graph`.
+    """
+    found: set[Value] = set()
     picked: set[Value] = set()
     for node in graph.nodes:
         follows = node.op not in _BLENDS and not picked.isdisjoint(node.inputs)
@@ -48,7 +82,7 @@ def picks_among(graph: Graph, values: Iterable[Value]) -> bool:
 
 
 def _holds(node: Node, test: Callable[[Node], bool]) -> bool:
-    return test(node) or any(_holds(x, test) for body in bodies(node) for x in body.nodes)
+    return test(node) or any(test(x) for body in bodies(node) for x in walk(body))
 
 
 def _is_jump(node: Node) -> bool:

@@ -144,7 +144,7 @@ class Loop:
     def unrepeatable(self) -> set[ir.Value]:
         """The values of which a second copy could break a tie the other way."""
         stored = {x for y, x in zip(self.ys, self.step_ys, strict=True) if y in self.compared}
-        return self.contenders | close_calls(self.body) | stored
+        return self.contenders | close_calls(self.body, self.contenders) | stored
 
     def is_cheap(self, value: ir.Value) -> bool:
         """Whether `value` may be computed a second time, with neither a kernel nor a collective."""

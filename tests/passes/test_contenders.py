@@ -19,6 +19,10 @@ def top(a):
     return a.max(1, keepdims=True)
 
 
+def pooled(a):
+    return a * top(a)
+
+
 @jax.custom_vjp
 def custom_top(a):
     return top(a)
@@ -42,8 +46,8 @@ custom_maximum.defvjp(
 fires.defjvps(lambda tangent, *_: tangent / 4)
 
 PICKS = {
-    "max": lambda a: a * a.max(1, keepdims=True),
-    "winner": lambda a: a * (a >= a.max(1, keepdims=True)),
+    "max": pooled,
+    "winner": lambda a: a * (a >= top(a)),
     "median": lambda a: jnp.where(a < jnp.median(a[:, :7], 1, keepdims=True), 0, a),
     "segments": lambda a: a * jax.ops.segment_max(a.T, jnp.arange(8) // 4, 2).T.repeat(4, 1),
     "gap": lambda a: a * (a - top(a) >= 0),
@@ -68,10 +72,6 @@ def test_a_custom_rule_that_compares_with_a_function_of_the_input(target):
         return custom_maximum(1.3 * jax.nn.sigmoid(h @ w + x) + 0.7 * x, 0.3 * x + 0.9)
 
     check_cell(cell, target)
-
-
-def pooled(a):
-    return a * top(a)
 
 
 @pytest.mark.usefixtures("rewrite_tiny_loops")

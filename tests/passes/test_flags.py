@@ -1,4 +1,4 @@
-"""A product with booleans clears a NaN where it does under `jax.jit`, and nowhere else."""
+"""A product with booleans clears a NaN where it does under `jax.jit`; its near misses do not."""
 
 import jax
 import jax.numpy as jnp
