@@ -1,6 +1,7 @@
 """Everything that differs between the JAX releases we support, or that JAX has no API for."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -115,6 +116,10 @@ def with_device_named(lowering: Any) -> Any:
 
 def expansion(op: str, params: Mapping[str, Any]) -> Callable[..., list[Any]] | None:
     """What a primitive that JAX 0.12 keeps whole until lowering, such as `searchsorted`, does."""
+    if op == "fmuladd":  # which may round once or twice
+        return lambda a, b, c: [a * b + c]
+    if op == "polynomial":
+        return lambda x, *terms: [functools.reduce(lambda y, c: y * x + c, reversed(terms))]
     whole: Any = params.get("_prim")
     if op != "call_hi_primitive" or not hasattr(whole, "expand"):
         return None

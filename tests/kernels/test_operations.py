@@ -114,6 +114,19 @@ def test_floats_at_their_edges(dtype):
         check(each_step(operations), *all_pairs(EDGES.astype(dtype)), rtol=rounding, atol=0)
 
 
+def test_functions_that_jax_writes_as_polynomials():
+    def functions(x):
+        special = jax.scipy.special
+        return [
+            *(f(x) for f in (jnp.sinc, special.ndtr, special.log_ndtr)),
+            special.kl_div(abs(x), 1 + x * x),
+            *(jnp.polyval(terms, x) for terms in (x, x[:1], jnp.arange(3.0))),
+            jnp.polyval(jnp.arange(3), (3 * x).astype(int)),
+        ]
+
+    check(each_step(functions), normal(5, 3, 4), rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint32", "int64", "uint64"])
 def test_integers_at_their_edges(dtype):
     names = "add sub mul div rem max min shift_left shift_right_logical shift_right_arithmetic lt"
