@@ -243,17 +243,17 @@ class Trail:
             if summed == [self.keys]:
                 return self._sum_over_keys(meanings[0])
             return None if summed else meanings[0]
-        if node.op == "select_n" and meanings[0] is None and len(meanings) == 3:
+        if node.op == "select_n" and len(meanings) == 3:
             if node.inputs[0].dtype != bool:
                 return None
-            cases = (x or factor(y) for x, y in zip(meanings[1:], operands[1:], strict=True))
-            return functools.reduce(
-                Polynomial.__add__,
-                (indicator(operands[0], bool(n)) * x for n, x in enumerate(cases)),
-            )
-        is_choice = node.op == "select_n" and node.inputs[0].dtype == bool and len(meanings) == 3
-        if is_choice and meanings[2] is not None and number_in(node.inputs[1]) == 0:
-            return meanings[0] * meanings[2]  # as the derivative of a maximum picks its places
+            if meanings[0] is None:
+                cases = (x or factor(y) for x, y in zip(meanings[1:], operands[1:], strict=True))
+                return functools.reduce(
+                    Polynomial.__add__,
+                    (indicator(operands[0], bool(n)) * x for n, x in enumerate(cases)),
+                )
+            if meanings[2] is not None and number_in(node.inputs[1]) == 0:
+                return meanings[0] * meanings[2]  # as the derivative of a maximum picks its places
         arrays = node.outputs if is_scaling(node) else (*node.inputs, *node.outputs)
         if node.op == "select_n" or not all(map(is_float, arrays)):
             return self._unknown(node, frozenset(names) - {None})
