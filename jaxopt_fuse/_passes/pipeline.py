@@ -51,11 +51,11 @@ def optimize(graph: Graph, passes: Collection[str], context: Context) -> Graph:
     wanted = {*passes, *(["budget"] if context.memory_budget is not None else [])}
     if "kernels" in passes and context.target.architecture is not None:
         wanted.add("loops")  # of which it is a back end
-    explicit = _attempt(
-        lambda graph, _: select_by_flags(graph),
-        graph,
-        dataclasses.replace(context, pass_name="masks", decisions=[]),
-    )
+    try:
+        explicit = select_by_flags(graph)
+    except Exception as error:  # any pass could then change what a product with flags gives
+        _report(error, whole, "rewriting passes", "give `passes=()`")
+        return graph
     rewritten = _run([name for name in PASSES if name in wanted], explicit, context)
     return graph if rewritten is explicit else rewritten
 
@@ -86,18 +86,22 @@ def _attempt(run: Pass, graph: Graph, context: Context) -> Graph:
     except UserError:
         raise
     except Exception as error:
-        fault = f"{type(error).__name__}: {error}"
         context.decisions.clear()
-        context.declined(None, "failed", f"the pass failed with {fault}")
-        warnings.warn(
-            f"jaxopt_fuse skipped its {context.pass_name!r} pass, which failed with {fault}. The "
-            "results are unaffected, but the step may be slower. This is a bug in jaxopt_fuse; "
-            "leave the pass out of `passes` to silence it.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        _report(error, context, f"{context.pass_name!r} pass", "leave the pass out of `passes`")
         return graph
     return rewritten
+
+
+def _report(error: Exception, context: Context, skipped: str, remedy: str) -> None:
+    fault = f"{type(error).__name__}: {error}"
+    context.declined(None, "failed", f"the pass failed with {fault}")
+    warnings.warn(
+        f"jaxopt_fuse skipped its {skipped}, which failed with {fault}. The results are "
+        "unaffected, but the step may be slower. This is a bug in jaxopt_fuse; "
+        f"{remedy} to silence it.",
+        RuntimeWarning,
+        stacklevel=3,
+    )
 
 
 def _verify(before: Graph, after: Graph) -> None:

@@ -124,6 +124,14 @@ def test_a_failing_pass_is_skipped_with_one_warning(monkeypatch):
         jf.jit(lambda x: x)(1.0)
 
 
+def test_no_pass_runs_if_products_with_flags_cannot_be_kept(monkeypatch):
+    monkeypatch.setattr("jaxopt_fuse._passes.pipeline.select_by_flags", lambda graph: 1 / 0)
+    monkeypatch.setattr("jaxopt_fuse._passes.pipeline._run", lambda *_: pytest.fail("a pass ran"))
+    with pytest.warns(RuntimeWarning, match=r"ZeroDivisionError.*passes=\(\)"):
+        assert jf.jit(lambda x: x + 1)(1.0) == 2
+    assert jf.jit(lambda x: x + 1, passes=())(1.0) == 2
+
+
 def test_rewrite_fuses_under_the_callers_jit_and_donates_nothing():
     def step(state, grads, repeats):
         for _ in range(repeats):
