@@ -106,8 +106,8 @@ def test_masking_that_is_vectorised(fun):
     assert check(fun, "cpu", "vectorised")
 
 
-def test_a_shard_of_data_and_a_mask_that_all_shards_have():
-    mesh, rows = jax.make_mesh((2,), "x", (jax.sharding.AxisType.Auto,)), PartitionSpec("x")
+def test_a_shard_of_data_and_a_mask_that_all_shards_have(on_cpu):
+    mesh, rows = jax.sharding.Mesh(jax.devices("cpu")[:2], "x"), PartitionSpec("x")
     each = lambda xs, valid: lax.map(lambda x: x * valid, xs)
     mapped = jax.shard_map(each, mesh=mesh, in_specs=(rows, PartitionSpec()), out_specs=rows)
     assert check(lambda w, xs, valid: mapped(xs, valid), "cpu", "vectorised")
