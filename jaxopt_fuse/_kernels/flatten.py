@@ -65,6 +65,10 @@ def _apply(node: ir.Node, operands: list[Any]) -> Sequence[Any]:
         return _run(_bodies(node)[0], *operands)
     if node.op == "optimization_barrier":  # a kernel computes each value once in any case
         return operands
+    if node.op == "random_clone":
+        return operands
+    if node.op == "platform_index":  # which a forward pass may stack for the backward one
+        return [jnp.full((), _for_cuda(node.params["platforms"]), node.outputs[0].dtype)]
     if node.op == "cond":
         return _branches(node, *operands)
     if node.op == "scan" and node.params["length"]:
@@ -88,13 +92,19 @@ def _branches(node: ir.Node, index: Any, *operands: Any) -> list[Any]:
     """All branches run, and one's results are kept."""
     branches = ir.bodies(node)
     if (platforms := node.params.get("branches_platforms")) is not None:
-        pairs = zip(branches, platforms, strict=True)
-        return _run(next(x for x, names in pairs if names is None or "cuda" in names), *operands)
+        return _run(branches[_for_cuda(platforms)], *operands)
     cases = zip(*(_run(branch, *operands) for branch in branches), strict=True)
     return [
         lax.select_n(index, *(ir.conform(x, value) if ir.is_float(value) else x for x in results))
         for results, value in zip(cases, node.outputs, strict=True)
     ]
+
+
+def _for_cuda(platforms: Sequence[Sequence[str] | None]) -> int:
+    for number, names in enumerate(platforms):
+        if names is None or "cuda" in names:
+            return number
+    raise Refusal("unknown-operation", "its step has no version for CUDA")
 
 
 def _steps(scan: ir.Scan, operands: list[Any]) -> list[Any]:

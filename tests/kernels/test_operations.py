@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from tests.kernels.checks import check
-from tests.passes.loops.checks import normal
+from tests.passes.loops.checks import normal, with_gradients
 
 EDGES = np.array([0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.5, 3e9, -3e9, np.inf, -np.inf, np.nan])
 
@@ -158,6 +158,15 @@ def test_random_numbers_have_the_same_bits(make, threads):
         return jax.random.key_data(key), draws
 
     check(jax.vmap(walk), jax.random.split(make(7), 3), threads=threads, rtol=0, atol=0)
+
+
+def test_what_only_matters_before_compiling():
+    def operations(x, key):
+        chosen = lax.platform_dependent(x, tpu=jnp.cos, default=jnp.sin)
+        return chosen, jnp.diag(x), jax.random.bits(jax.random.clone(key))
+
+    keys = jax.random.split(jax.random.key(0), (3, 5))
+    check(with_gradients(each_step(operations), 0), normal(3, 5, 4, 4), keys)
 
 
 def test_distributions():
