@@ -21,6 +21,7 @@ from jaxopt_fuse._ir.lending import closed_over, collecting_constants, reads_all
 from jaxopt_fuse._ir.source import is_written_by_user, source_line
 from jaxopt_fuse._ir.ties import contenders
 from jaxopt_fuse._ir.trace import is_tracing, read, trace
+from jaxopt_fuse._ir.varying import barrier, varying_like, zeros_of
 from jaxopt_fuse._ir.verify import verify, verify_rewrite
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "Scan",
     "Value",
     "ancestors",
+    "barrier",
     "bind",
     "bodies",
     "body",
@@ -64,7 +66,9 @@ __all__ = [
     "source_line",
     "subgraph",
     "trace",
+    "varying_like",
     "verify",
     "verify_rewrite",
     "walk",
+    "zeros_of",
 ]

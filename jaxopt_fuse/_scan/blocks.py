@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxopt_fuse._ir import zeros_of
+
 # (carry, the block's part of xs, the block's number, its count of steps) -> (carry, ys)
 Block: TypeAlias = Callable[[Any, Any, Any, int], tuple[Any, Any]]
 
@@ -90,7 +92,7 @@ def _steps(xs: Any, start: int, size: int) -> Any:
 
 def _room_for(like: Any, rows: int) -> jax.Array:
     """Return zeros with the type and sharding of `like`, but `rows` long."""
-    return lax.broadcast(jnp.zeros_like(like)[0], (rows,))
+    return lax.broadcast(zeros_of(like)[0], (rows,))
 
 
 def write_block(whole: jax.Array, part: jax.Array, start: Any) -> jax.Array:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_fuse._host.arguments import as_flag, diagnosing, require_function
+from jaxopt_fuse._ir import zeros_of
 from jaxopt_fuse._packing.buffers import require_alive
 from jaxopt_fuse._passes.budget.plan import Budget, Plan, check_budget, longest_block
 from jaxopt_fuse._scan.blocks import block_size, scan_blocks
@@ -250,7 +251,7 @@ class _Loop:
         return lax.cond(
             self.rows.has_work(xs),
             run,
-            lambda carry, _: (carry, jax.tree.map(jnp.zeros_like, ys)),
+            lambda carry, _: (carry, jax.tree.map(zeros_of, ys)),
             carry,
             xs,
         )

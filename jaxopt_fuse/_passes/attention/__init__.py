@@ -26,7 +26,7 @@ from jaxopt_fuse._passes.attention.constants import Constants
 from jaxopt_fuse._passes.attention.fused import Fused
 from jaxopt_fuse._passes.attention.layers import LAYERS, rewrite_layers
 from jaxopt_fuse._passes.attention.layout import Layout
-from jaxopt_fuse._passes.attention.masks import shrink_masks, varying_like
+from jaxopt_fuse._passes.attention.masks import shrink_masks
 from jaxopt_fuse._passes.attention.match import Match, Role, match, products_of_softmaxes
 from jaxopt_fuse._passes.attention.shard_maps import without_passed_scores
 from jaxopt_fuse._passes.attention.shards import Placed, Shards, find_placed, find_shards
@@ -188,7 +188,7 @@ def _replace(
         given = literals | dict(zip(inputs, arrays, strict=True))
         # In a `shard_map`, the gradient of an array that devices share would be summed over them.
         # The user's backward pass does that itself, afterwards.
-        varying = (varying_like(given[x], results) for x in leaves)
+        varying = (ir.varying_like(given[x], *(y.aval for y in results)) for x in leaves)
         return list(map(ir.conform, whole(*varying), results))
 
     bind = functools.partial(

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir.primitives import ELEMENTWISE
@@ -72,14 +71,7 @@ def _spread(array: Any, shape: tuple[int, ...], like: ir.Value) -> Any:
     """`array` in `shape`, placed as `like` is."""
     sharding = like.aval.sharding
     if not sharding.mesh.explicit_axes:
-        return varying_like(jnp.broadcast_to(array, shape), [like])
+        return ir.varying_like(jnp.broadcast_to(array, shape), like.aval)
     spec = (x if size > 1 else None for x, size in zip(sharding.spec, shape, strict=False))
     placed = sharding.update(spec=jax.P(*spec))
-    return varying_like(jax.reshard(jnp.broadcast_to(array, shape), placed), [like])
-
-
-def varying_like(array: Any, others: Sequence[ir.Value]) -> Any:
-    """In a `shard_map`, `array` as one that varies over the devices that any of `others` does."""
-    axes = {axis for x in others for axis in x.aval.manual_axis_type.varying}
-    axes -= jax.typeof(array).manual_axis_type.varying
-    return lax.pcast(array, tuple(sorted(axes, key=str)), to="varying") if axes else array
+    return ir.varying_like(jax.reshard(jnp.broadcast_to(array, shape), placed), like.aval)

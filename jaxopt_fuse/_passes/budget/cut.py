@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxopt_fuse._ir import Editor, Scan, Value, subgraph
+from jaxopt_fuse._ir import Editor, Scan, Value, barrier, subgraph
 from jaxopt_fuse._passes.budget.loops import Loop
 from jaxopt_fuse._passes.budget.plan import Plan
 from jaxopt_fuse._scan.blocks import scan_blocks
@@ -71,7 +71,7 @@ class _Unwinder:
             if isinstance(index, int):
                 # No loop surrounds this block, so XLA could merge it with the first sweep, or run
                 # it long before its residuals are wanted.
-                start, carry, parts = lax.optimization_barrier((start, carry, parts))
+                start, carry, parts = barrier((start, carry, parts))
             return self.stretch(plan[1:], start, carry, parts, size)
 
         reverse = self.backward.reverse

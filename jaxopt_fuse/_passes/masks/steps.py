@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_fuse._ir import Editor, Node, Value, bind, is_partitioned
+from jaxopt_fuse._ir import Editor, Node, Value, bind, is_partitioned, varying_like
 from jaxopt_fuse._scan.refusal import Refusal
 from jaxopt_fuse._scan.windows import Block, is_zeros, unmoved
 
@@ -213,9 +213,7 @@ def _in_order(x: jax.Array, block: Block) -> jax.Array:
 
 def _typed_like(aval: Any, x: jax.Array) -> jax.Array:
     """Give `x` the weak type of `aval` and, inside `shard_map`, the axes that it varies over."""
-    missing = aval.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
-    if missing:
-        x = lax.pcast(x, tuple(missing), to="varying")
+    x = varying_like(x, aval)
     if jax.typeof(x).weak_type == aval.weak_type:
         return x
     # No function of `lax` makes a value weakly typed.

@@ -33,7 +33,7 @@ def over_time(sums: Sums, stacked: Mapping[ir.Value, Any], span: int | None = No
             return contract(*operands)
         return scan_blocks(
             lambda total, parts, *_: (total + contract(*parts), None),
-            jnp.zeros_like(value.aval, wide(value.dtype)),
+            ir.zeros_of(value.aval, wide(value.dtype)),
             operands,
             length=len(operands[0]),
             span=span,
@@ -118,7 +118,7 @@ def _total_scatter(node: ir.Node, dtype: Any, indices: Any, updates: Any) -> Any
         update_window_dims=_shift(numbers.update_window_dims),
         scatter_indices_batching_dims=_shift(numbers.scatter_indices_batching_dims),
     )
-    zeros = jnp.zeros_like(node.outputs[0].aval, dtype)
+    zeros = ir.zeros_of(node.outputs[0].aval, dtype)
     return lax.scatter_add(zeros, indices, updates.astype(dtype), numbers, mode=node.params["mode"])
 
 

@@ -35,7 +35,7 @@ class Split(NamedTuple):
         consts, init, xs = loop.as_scan().split_inputs(operands)
         kept = [index for index in range(len(init)) if index not in sums.terms]
         summed, contracted = _sources(loop, sums)
-        zeros = [jnp.zeros_like(value.aval, wide(value.dtype)) for value in summed]
+        zeros = [ir.zeros_of(value.aval, wide(value.dtype)) for value in summed]
         results = function(*consts, *(init[index] for index in kept), *zeros, *xs)
         finals, ys = self.inner.as_scan().split_outputs(results)
         carry = [

@@ -1,0 +1,45 @@
+"""Keeps the mesh axes over which an array varies, which inside a `shard_map` are in its type."""
+
+import collections
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_fuse._ir.analysis import is_split
+
+Tree = TypeVar("Tree")
+
+
+def varying_like(array: Any, *types: Any) -> Any:
+    """`array`, as one that varies over every axis that any of `types` does."""
+    axes = frozenset().union(*map(_axes, types)) - _axes(jax.typeof(array))
+    return lax.pcast(array, tuple(sorted(axes, key=str)), to="varying") if axes else array
+
+
+def zeros_of(like: Any, dtype: Any = None) -> jax.Array:
+    """Zeros of an aval or a `ShapeDtypeStruct`.
+
+    In a `shard_map`, `jnp.zeros_like` refuses the one, and loses the axes of the other's keys.
+    """
+    sharding = like.sharding if is_split(like) else None
+    shape = jax.ShapeDtypeStruct(
+        like.shape, like.dtype, sharding=sharding, weak_type=like.weak_type
+    )
+    return varying_like(jnp.zeros_like(shape, dtype), like)
+
+
+def barrier(tree: Tree) -> Tree:
+    """An `optimization_barrier` for each set of axes. On JAX 0.10, one makes all leaves vary."""
+    leaves, structure = jax.tree.flatten(tree)
+    groups: dict[Hashable, dict[int, Any]] = collections.defaultdict(dict)
+    for index, leaf in enumerate(leaves):
+        groups[_axes(jax.typeof(leaf))][index] = leaf
+    passed = {i: x for group in groups.values() for i, x in lax.optimization_barrier(group).items()}
+    return jax.tree.unflatten(structure, map(passed.__getitem__, range(len(leaves))))
+
+
+def _axes(like: Any) -> frozenset[Hashable]:
+    return like.manual_axis_type.varying if like.manual_axis_type else frozenset()
