@@ -33,6 +33,8 @@ class Target:
       has_mma: Whether warps can multiply tiles of bfloat16, float16 and TensorFloat-32.
       flops: Operations per second of a large matmul.
       bandwidth: Bytes per second.
+      memory_seconds: How long a load takes while the memory is fully busy.
+      cache_bytes: Arrays up to this size are likely to be in the cache that processors share.
       kernel_seconds: The least that a kernel takes on the device.
       launch_seconds: What the host spends on each iteration of a loop.
       set_up_seconds: What it spends in each call on pointing a kernel at its buffers.
@@ -63,6 +65,8 @@ class Target:
     has_mma: bool = False
     flops: float = 300e12
     bandwidth: float = 2.5e12
+    memory_seconds: float = 1.8e-6
+    cache_bytes: int = 24 << 20
     kernel_seconds: float = 2e-6
     launch_seconds: float = 0.0
     set_up_seconds: float = 0.0

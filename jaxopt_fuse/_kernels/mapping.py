@@ -93,7 +93,8 @@ def _by_rows(step: Step, rows: Rows, target: Target) -> Iterator[tuple[float, Ma
         if kernel.runs_on(target) and kernel.instructions <= _MOST_INSTRUCTIONS:
             ahead = _steps_ahead(step, rows, mapping, kernel, target)
             seconds = _step_seconds(step, rows, mapping, kernel, target)
-            yield seconds, dataclasses.replace(mapping, ahead=ahead)
+            prefetch = _steps_prefetched(step, ahead, kernel, target)
+            yield seconds, dataclasses.replace(mapping, ahead=ahead, prefetch=prefetch)
 
 
 def _by_teams(
@@ -155,18 +156,22 @@ def _groups(rows: Rows, threads: int, target: Target) -> int:
 def _step_seconds(
     step: Step, rows: Rows, mapping: Mapping, kernel: Kernel, target: Target
 ) -> float:
-    """A step is bound by one thread's latency, by the processors' throughput, or by memory."""
-    latency = (
-        target.cycles_per_instruction * kernel.instructions + target.cycles_per_wait * kernel.waits
-    )
-    warps = kernel.blocks * math.ceil(kernel.block_size / WARP)
-    throughput = kernel.instructions * warps / (target.schedulers * target.processors)
     # A thread that has several neighbouring elements to itself reads and writes them piecemeal.
     pieces = (
         min(rows.local_size(x), 4) if mapping.threads == 1 else 1 for x in (*step.xs, *step.ys)
     )
     moved = sum(nbytes([x]) * n for x, n in zip((*step.xs, *step.ys), pieces, strict=True))
-    return max(latency, throughput) / target.clock + moved / target.bandwidth
+    return _busy_seconds(kernel, target) + moved / target.bandwidth
+
+
+def _busy_seconds(kernel: Kernel, target: Target) -> float:
+    """A step's arithmetic is bound by one thread's latency, or by the processors' throughput."""
+    latency = (
+        target.cycles_per_instruction * kernel.instructions + target.cycles_per_wait * kernel.waits
+    )
+    warps = kernel.blocks * math.ceil(kernel.block_size / WARP)
+    throughput = kernel.instructions * warps / (target.schedulers * target.processors)
+    return max(latency, throughput) / target.clock
 
 
 def _steps_ahead(step: Step, rows: Rows, mapping: Mapping, kernel: Kernel, target: Target) -> int:
@@ -182,3 +187,15 @@ def _steps_ahead(step: Step, rows: Rows, mapping: Mapping, kernel: Kernel, targe
     )
     most = min(registers // (2 * sum(slots)), _UNROLLED_INSTRUCTIONS // max(code, 1))
     return block_size(step.length, max(min(most, _MOST_AHEAD, step.length), 1))
+
+
+def _steps_prefetched(step: Step, ahead: int, kernel: Kernel, target: Target) -> int:
+    """With few rows and short steps, the registers hold too few loads to keep the memory busy.
+
+    Xs are then asked for as long before their use as they take to come.
+    """
+    if (step.length or 0) * nbytes(step.xs) <= target.cache_bytes:
+        return 0
+    seconds = max(_busy_seconds(kernel, target), nbytes(step.xs) / target.bandwidth)
+    batches = math.ceil(target.memory_seconds / (ahead * seconds))
+    return ahead * batches if batches > 2 else 0  # an idle memory answers in under half the time

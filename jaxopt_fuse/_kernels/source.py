@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from jaxopt_fuse._ir import Node, Value, nbytes
 from jaxopt_fuse._kernels.kernel import NAME, Kernel
@@ -25,12 +25,14 @@ class Mapping:
     groups: How many rows a block takes.
     ahead: How many steps' xs are loaded at once.
     team: The blocks that keep the step's weights on the chip, if any do.
+    prefetch: How many steps before their use xs are called into the cache, if they are.
     """
 
     threads: int
     groups: int
     ahead: int = 1
     team: Team | None = None
+    prefetch: int = 0
 
 
 def write_kernel(step: Step, rows: Rows, mapping: Mapping) -> Kernel:
@@ -143,6 +145,9 @@ class _Source:
             for number in range(len(self.step.xs)):
                 out.line(f"memcpy(now{number}, next{number}, sizeof now{number});")
             self._load_ahead(f"done + {ahead}", length)
+            if self.mapping.prefetch:
+                for _, place in self._each_x(f"done + {self.mapping.prefetch}", length):
+                    out.line(f"prefetch(&{place});")
             with out.block(f"UNROLL for (int s = 0; s < {ahead}; ++s)"):
                 if length % ahead:
                     out.line(f"if (done + s >= {length}) break;")
@@ -153,14 +158,21 @@ class _Source:
                 self._take_step()
 
     def _load_ahead(self, start: str, length: int) -> None:
-        out, step = self.out, self.step
-        with out.block(f"UNROLL for (int s = 0; s < {self.mapping.ahead}; ++s)"):
-            out.line(f"const int t = {self._time(f'minimum({start} + s, {length - 1})', length)};")
+        for number, place in self._each_x(start, length):
+            self.out.line(f"next{number}[s][{self.out.register}] = {place};")
+
+    def _each_x(self, start: str, length: int) -> Iterator[tuple[int, str]]:
+        """Opens the loops over a thread's elements of `ahead` steps. None lies past the end."""
+        out, step, ahead = self.out, self.step, self.mapping.ahead
+        done = f"minimum({start} + s, {length - 1})"
+        if self.mapping.prefetch and length % ahead == 0:  # addresses then differ by constants
+            done = f"minimum({start}, {length - ahead}) + s"
+        with out.block(f"UNROLL for (int s = 0; s < {ahead}; ++s)"):
+            out.line(f"const int t = {self._time(done, length)};")
             for number, value in enumerate(step.xs):
                 position = step.num_consts + step.num_carry + number
                 for at in out.each(value):
-                    place = f"xs{number}[{self._in_stack(position, value, at)}]"
-                    out.line(f"next{number}[s][{out.register}] = {place};")
+                    yield number, f"xs{number}[{self._in_stack(position, value, at)}]"
 
     def _take_step(self) -> None:
         out, step = self.out, self.step

@@ -115,6 +115,7 @@ static void sync_cluster() { host::wait(host::whole_team, host::team.size() * ho
 static void __trap() { abort(); }
 static unsigned long long nanoseconds() { return 1; }
 static unsigned atomicAdd(unsigned* place, unsigned x) { return (*place += x) - x; }
+static void prefetch(const void* place) { *(const volatile char*)place; }  // so that a fence sees it
 static float reciprocal(float x) { return 1 / x; }
 
 template <class T> T __shfl_xor_sync(unsigned, T x, int mask) {

@@ -23,6 +23,8 @@ FUNCTION float reciprocal(float x) {
   return x;
 }
 
+FUNCTION void prefetch(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
+
 FUNCTION void before_next_try() {}
 FUNCTION u64 nanoseconds() {
   u64 now;
