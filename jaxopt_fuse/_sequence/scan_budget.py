@@ -101,6 +101,11 @@ class _Planner:
         deeper = dict.fromkeys(leanest_plans(self.costs, min_depth=self.min_depth))
         return [Choice(sqrt_plan(self.costs, self.min_depth), True), *map(Choice, deeper)]
 
+    def fastest_first(self) -> list[Choice]:
+        """The estimates are upper ones, so fewer levels than they propose may well fit."""
+        sqrt, *others = self.choices
+        return sorted(filter(None, [sqrt, self.proposal, *others]), key=lambda x: len(x.plan))
+
     def by_estimate(self) -> Choice:
         if self.proposal is None:
             raise self.refusal(least_bytes(self.costs, min_depth=self.min_depth))
@@ -176,7 +181,7 @@ class _MeasuredLoop:
     def _choose(self, wanted: Positions) -> tuple[Choice, bool]:
         """Return the first choice that fits whatever the loss is, or else the leanest."""
         planner, used = self.planner, _inexact(self.outputs)
-        for choice in filter(None, [planner.proposal, *planner.choices]):
+        for choice in planner.fastest_first():
             if self._at_most(choice, wanted, used) <= planner.budget:
                 return choice, True
         proposal = planner.proposal  # its estimate has room for the outputs already

@@ -157,6 +157,16 @@ def test_a_budget_that_the_plain_loop_meets_recomputes_nothing():
     assert str(fun.trace(*types).jaxpr).count("scan[") == 2
 
 
+@pytest.mark.usefixtures("on_cpu")
+def test_a_budget_that_sqrt_meets_recomputes_no_more_than_sqrt():
+    def loops(budget):
+        fun, *types = lstm_gradient(1000, memory_budget=budget)
+        return str(fun.trace(*types).jaxpr).count("scan[")
+
+    budget = 1.3 * temporary_bytes(*lstm_gradient(1000, memory_budget="sqrt"))
+    assert loops(budget) == loops("sqrt")
+
+
 def test_second_derivatives_and_vmap():
     xs = normal(2, 2, 53, 4, 8)
 

@@ -82,17 +82,18 @@ class _Search:
         raise self._refusal(least)
 
     def _candidates(self) -> Iterator[_Candidate]:
-        """Only the first two depend on the budget, so the least that is reported can be met."""
+        """Only two depend on the budget, so the least that is reported can be met."""
         nest = self.nest
         residuals = sum(nbytes(loop.residuals) for loop in nest.loops)
         is_roomy = self.shared is not None and not any(self.shared.values())
         if is_roomy or residuals <= self.budget:
             yield _Candidate.of({}, self.finish if is_roomy else self.thrifty)
-        if self.shared is not None:
-            yield _Candidate.of(self.shared, self.finish)
-        yield _Candidate.of(allot.sqrt_plans(nest), self.finish, as_sqrt=True)
-        for plans in (*allot.deepening_plans(nest), {}):
-            yield _Candidate.of(plans, self.thrifty)
+        cut = [] if self.shared is None else [_Candidate.of(self.shared, self.finish)]
+        cut += [_Candidate.of(allot.sqrt_plans(nest), self.finish, as_sqrt=True)]
+        cut += [_Candidate.of(plans, self.thrifty) for plans in allot.deepening_plans(nest)]
+        # The estimates are upper ones, so fewer levels than they propose may well fit.
+        yield from sorted(cut, key=lambda x: max((len(plan) for _, plan in x.cuts), default=0))
+        yield _Candidate.of({}, self.thrifty)
 
     def _build(self, candidate: _Candidate) -> _Program:
         budget = "sqrt" if candidate.as_sqrt else self.budget

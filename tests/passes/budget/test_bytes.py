@@ -58,6 +58,14 @@ def test_what_sqrt_takes_is_met(model):
     assert_close(compiled(*ARGS), jax.jit(fun)(*ARGS))
 
 
+@pytest.mark.usefixtures("on_cpu")
+def test_a_budget_that_sqrt_meets_recomputes_no_more_than_sqrt():
+    fun, args = gradient(in_a_row), (ARGS[0], normal(1, 1000, 1, 32))
+    sqrt = jf.jit(fun, memory_budget="sqrt")
+    bounded = jf.jit(fun, memory_budget=temp_bytes(sqrt, *args))
+    assert len({str(x.trace(*args).jaxpr).count("scan[") for x in (sqrt, bounded)}) == 1
+
+
 @pytest.mark.parametrize(
     ("model", "hint"), [(jax.checkpoint(last), "Raise it"), (branches, "use jaxopt_fuse.scan")]
 )
