@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -85,6 +86,12 @@ def _apply(node: ir.Node, operands: list[Any]) -> Sequence[Any]:
         raise Refusal("unknown-operation", "a kernel has no scatter that applies a function")
     if ir.bodies(node) and not node.op.startswith("scatter"):
         raise Refusal("unknown-operation", f"a kernel has no {node.op}")
+    # In a `shard_map`, the choice among a `cond`'s results may vary where their own type does not.
+    if node.op == "pvary":
+        return [ir.varying_like(operands[0], node.outputs[0].aval)]
+    types = list(map(jax.typeof, operands))
+    if [x.manual_axis_type for x in types] != [x.aval.manual_axis_type for x in node.inputs]:
+        operands = [ir.varying_like(x, *types) for x in operands]
     return ir.bind(node, *operands)
 
 

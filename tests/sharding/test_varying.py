@@ -82,3 +82,19 @@ def test_a_scan_stacks_keys_that_vary(lengths):
     lengths = lengths and jnp.full(BATCH // 4, lengths)
     ours = functools.partial(jf.scan, lengths=lengths, memory_budget="sqrt")
     assert_trees_match(run(ours), run(lax.scan))
+
+
+def test_a_branch_on_data_between_constants_keeps_its_kernel():
+    def shard(xs):
+        def step(h, x):
+            rate = lax.cond(x[0, 0] > 0, lambda: 0.5, lambda: 0.25)
+            return (jnp.exp(-rate) * h + x,) * 2
+
+        return lax.scan(step, xs[0], xs)[1]
+
+    step = jax.shard_map(shard, mesh=make_mesh(), in_specs=ROWS, out_specs=ROWS)
+    xs = normal(0, STEPS, BATCH, 4)
+    with forced(), watching_passes() as fired:
+        actual = jf.jit(step, target="sm_90")(xs)
+    assert "kernels" in fired
+    assert_trees_match(actual, jax.jit(step)(xs), rtol=1e-5, atol=1e-6)
