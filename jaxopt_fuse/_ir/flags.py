@@ -11,10 +11,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxopt_fuse._ir.analysis import is_partitioned
 from jaxopt_fuse._ir.bodies import rewrite_bodies, walk
 from jaxopt_fuse._ir.editor import Editor
 from jaxopt_fuse._ir.emit import conform
 from jaxopt_fuse._ir.graph import Graph, Node, Value, is_float, literal
+from jaxopt_fuse._ir.varying import zeros_of
 
 _NEUTRAL = {"mul": 1, "add": 0}
 
@@ -40,7 +42,8 @@ def hide_flags(editor: Editor, value: Value) -> Value:
 
 
 def _select(like: Value, flags: Any, factor: Any) -> Any:
-    return conform(jnp.where(flags, factor, 0), like)
+    zero = zeros_of(like.aval) if is_partitioned(like) else 0  # or numbers would be replicated
+    return conform(jnp.where(flags, factor, zero), like)
 
 
 def _flags_and_factor(node: Node) -> tuple[Value, Value] | None:

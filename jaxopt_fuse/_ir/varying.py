@@ -8,8 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_fuse._ir.analysis import is_split
-
 Tree = TypeVar("Tree")
 
 
@@ -24,11 +22,11 @@ def zeros_of(like: Any, dtype: Any = None) -> jax.Array:
 
     In a `shard_map`, `jnp.zeros_like` refuses the one, and loses the axes of the other's keys.
     """
-    sharding = like.sharding if is_split(like) else None
-    shape = jax.ShapeDtypeStruct(
-        like.shape, like.dtype, sharding=sharding, weak_type=like.weak_type
-    )
-    return varying_like(jnp.zeros_like(shape, dtype), like)
+    shape = jax.ShapeDtypeStruct(like.shape, like.dtype, weak_type=like.weak_type)
+    zeros = jnp.zeros_like(shape, dtype)
+    if like.sharding and like.sharding.mesh.explicit_axes:
+        zeros = jax.reshard(zeros, like.sharding)
+    return varying_like(zeros, like)
 
 
 def barrier(tree: Tree) -> Tree:

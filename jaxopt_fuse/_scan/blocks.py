@@ -96,6 +96,9 @@ def _room_for(like: Any, rows: int) -> jax.Array:
 
 
 def write_block(whole: jax.Array, part: jax.Array, start: Any) -> jax.Array:
+    sharding = jax.typeof(whole).sharding
+    if sharding.mesh.explicit_axes and jax.typeof(part).sharding.mesh.empty:
+        part = jax.reshard(part, sharding)  # as a count that began as a Python number
     return lax.dynamic_update_slice_in_dim(whole, part, start, 0, allow_negative_indices=False)
 
 

@@ -113,6 +113,15 @@ def test_a_shard_of_data_and_a_mask_that_all_shards_have(on_cpu):
     assert check(lambda w, xs, valid: mapped(xs, valid), "cpu", "vectorised")
 
 
+def test_a_number_times_flags_stays_partitioned(on_cpu):
+    mesh = jax.make_mesh((2,), "x", (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))
+    valid = jax.device_put(VALID, jax.NamedSharding(mesh, PartitionSpec("x")))
+    fun = lambda xs, valid: lax.map(lambda x: x + 2.0 * valid, xs)
+    actual, expected = (jit(fun)(XS, valid) for jit in (jf.jit, jax.jit))
+    assert_trees_match(actual, expected)
+    assert actual.sharding == expected.sharding
+
+
 @pytest.mark.parametrize("target", ["cpu", "sm_90"])
 def test_a_recomputed_factor_passes_a_nan_on(target):
     def loss(xs, w):

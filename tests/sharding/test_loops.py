@@ -1,5 +1,7 @@
 """RNNs whose batch is partitioned."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from jax import P, lax
 
 import jaxopt_fuse as jf
+from tests.properties.check import watching_passes
 from tests.sharding.meshes import (
     assert_same_outcome,
     collectives,
@@ -74,3 +77,19 @@ def test_scan_with_lengths_gathers_nothing(kind, budget):
     gradients = jf.jit(jax.grad(scanned, (0, 1))), jax.jit(jax.grad(masked, (0, 1)))
     ours, theirs = compare(mesh, *gradients, *inputs(mesh), place(mesh, LENGTHS, "x"))
     assert ours <= theirs
+
+
+@pytest.mark.parametrize("is_set", [True, False])
+def test_steps_are_numbered_on_an_explicit_mesh(is_set):
+    def numbered(xs):
+        def step(carry, x):
+            count, h = carry
+            return (count + 1, jnp.tanh(h + x)), (count, x.sum(0))
+
+        return lax.scan(step, (0, xs[0]), xs)
+
+    mesh = make_mesh("Explicit")
+    xs = place(mesh, normal(0, 67, BATCH, 8), None, "x")
+    with jax.set_mesh(mesh) if is_set else contextlib.nullcontext(), watching_passes() as fired:
+        assert_same_outcome(jf.jit(numbered, target="gpu")(xs), jax.jit(numbered)(xs))
+    assert "loops/unrolled" in fired
