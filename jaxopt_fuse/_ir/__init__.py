@@ -20,7 +20,7 @@ from jaxopt_fuse._ir.history import history
 from jaxopt_fuse._ir.lending import closed_over, collecting_constants, reads_all, release
 from jaxopt_fuse._ir.source import is_written_by_user, source_line
 from jaxopt_fuse._ir.ties import contenders
-from jaxopt_fuse._ir.trace import is_tracing, read, trace
+from jaxopt_fuse._ir.trace import is_tracing, read, result_types, trace
 from jaxopt_fuse._ir.varying import barrier, varying_like, zeros_of
 from jaxopt_fuse._ir.verify import verify, verify_rewrite
 
@@ -60,6 +60,7 @@ __all__ = [
     "reads_all",
     "release",
     "replay",
+    "result_types",
     "rewrite_bodies",
     "rounds",
     "select_by_flags",

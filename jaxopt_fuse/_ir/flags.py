@@ -9,6 +9,7 @@ bring the two together.
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxopt_fuse._ir.analysis import is_partitioned
@@ -16,7 +17,7 @@ from jaxopt_fuse._ir.bodies import rewrite_bodies, walk
 from jaxopt_fuse._ir.editor import Editor
 from jaxopt_fuse._ir.emit import conform
 from jaxopt_fuse._ir.graph import Graph, Node, Value, is_float, literal
-from jaxopt_fuse._ir.varying import zeros_of
+from jaxopt_fuse._ir.varying import varying_like, zeros_of
 
 _NEUTRAL = {"mul": 1, "add": 0}
 
@@ -38,12 +39,20 @@ def hide_flags(editor: Editor, value: Value) -> Value:
     """`value`, in a form that stays a factor when it is put beside its product."""
     if not is_float(value) or (flags := _flags(value)) is None:
         return value
-    return editor.call(lambda x: conform(x.astype(jnp.uint8), value), flags, like=value.node)[0]
+
+    def cast(flags: Any) -> Any:
+        return varying_like(conform(flags.astype(jnp.uint8), value), value.aval)
+
+    return editor.call(cast, flags, like=value.node)[0]
 
 
 def _select(like: Value, flags: Any, factor: Any) -> Any:
-    zero = zeros_of(like.aval) if is_partitioned(like) else 0  # or numbers would be replicated
-    return conform(jnp.where(flags, factor, zero), like)
+    if not is_partitioned(like):
+        return conform(jnp.where(flags, factor, 0), like)
+    # Unlike those of a product, the operands of a select must be laid out alike.
+    whole = (jnp.broadcast_to(x, like.shape) for x in (flags, factor))
+    flags, factor = (jax.reshard(x, like.aval.sharding) for x in whole)
+    return conform(jnp.where(flags, factor, zeros_of(like.aval)), like)
 
 
 def _flags_and_factor(node: Node) -> tuple[Value, Value] | None:

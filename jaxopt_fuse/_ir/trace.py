@@ -28,6 +28,12 @@ def trace(fun: Callable[..., Any], *avals: Any) -> Graph:
     return read(jax.make_jaxpr(fun)(*avals))
 
 
+def result_types(fun: Callable[..., Any], *args: Any) -> Any:
+    """The result of `fun` as avals. `jax.eval_shape` drops a mesh that has any Auto axis."""
+    traced, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
+    return jax.tree.unflatten(jax.tree.structure(shapes), traced.out_avals)
+
+
 def read(jaxpr: Any) -> Graph:
     """The graph of a jaxpr: plain nested `jit`s inlined, twins merged and dead code dropped."""
     builder = Builder()

@@ -18,13 +18,10 @@ def varying_like(array: Any, *types: Any) -> Any:
 
 
 def zeros_of(like: Any, dtype: Any = None) -> jax.Array:
-    """Zeros of an aval or a `ShapeDtypeStruct`.
-
-    In a `shard_map`, `jnp.zeros_like` refuses the one, and loses the axes of the other's keys.
-    """
+    """Zeros of an aval, which `jnp.zeros_like` refuses in a `shard_map`."""
     shape = jax.ShapeDtypeStruct(like.shape, like.dtype, weak_type=like.weak_type)
     zeros = jnp.zeros_like(shape, dtype)
-    if like.sharding and like.sharding.mesh.explicit_axes:
+    if like.sharding.mesh.explicit_axes:
         zeros = jax.reshard(zeros, like.sharding)
     return varying_like(zeros, like)
 
@@ -40,4 +37,4 @@ def barrier(tree: Tree) -> Tree:
 
 
 def _axes(like: Any) -> frozenset[Hashable]:
-    return like.manual_axis_type.varying if like.manual_axis_type else frozenset()
+    return like.manual_axis_type.varying

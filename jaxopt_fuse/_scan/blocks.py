@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_fuse._ir import zeros_of
+from jaxopt_fuse._ir import result_types, zeros_of
 
 # (carry, the block's part of xs, the block's number, its count of steps) -> (carry, ys)
 Block: TypeAlias = Callable[[Any, Any, Any, int], tuple[Any, Any]]
@@ -62,12 +62,12 @@ def scan_blocks(
         return carry, jax.tree.map(lambda y: lax.collapse(y, 0, 2), ys)
 
     # Concatenating the short block's outputs would copy all others, so all write into one array.
-    _, shapes = jax.eval_shape(lambda: in_loop(carry, jax.tree.map(lambda x: x[0], items)))
-    ys = jax.tree.map(lambda y: _room_for(y, count * len(y) + min(len(y), rest)), shapes)
+    _, shapes = result_types(lambda: in_loop(carry, jax.tree.map(lambda x: x[0], items)))
+    ys = jax.tree.map(lambda y: _room_for(y, count * y.shape[0] + min(y.shape[0], rest)), shapes)
 
     def store(ys: Any, index: Any, new: Any) -> Any:
         return jax.tree.map(
-            lambda y, n, full: write_block(y, n, index * len(full)), ys, new, shapes
+            lambda y, n, full: write_block(y, n, index * full.shape[0]), ys, new, shapes
         )
 
     def step(state: tuple[Any, Any], item: tuple[jax.Array, Any]) -> tuple[Any, None]:

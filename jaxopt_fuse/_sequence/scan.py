@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_fuse._host.arguments import as_flag, diagnosing, require_function
-from jaxopt_fuse._ir import zeros_of
+from jaxopt_fuse._ir import result_types, zeros_of
 from jaxopt_fuse._packing.buffers import require_alive
 from jaxopt_fuse._passes.budget.plan import Budget, Plan, check_budget, longest_block
 from jaxopt_fuse._scan.blocks import block_size, scan_blocks
@@ -247,7 +247,7 @@ class _Loop:
     def _unless_empty(self, run: Callable[..., Any], carry: Any, xs: Any) -> tuple[Any, Any]:
         if self.rows is None:
             return run(carry, xs)
-        _, ys = jax.eval_shape(run, carry, xs)
+        _, ys = result_types(run, carry, xs)
         return lax.cond(
             self.rows.has_work(xs),
             run,

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jaxopt_fuse._ir import history
+from jaxopt_fuse._ir import history, result_types
 from jaxopt_fuse._passes.budget.estimate import count_bytes
 from jaxopt_fuse._passes.budget.measure import compiled_bytes
 from jaxopt_fuse._passes.budget.plan import (
@@ -53,7 +53,7 @@ def scan_within(
     """Return `run(f, choice, init, xs, *by_row)` for a choice that meets `budget`, or raise."""
     planner = _Planner(budget, costs, min_depth)
     init, xs, *by_row = arguments
-    x = jax.eval_shape(lambda: jax.tree.map(lambda leaf: leaf[0], xs))
+    x = result_types(lambda: jax.tree.map(lambda leaf: leaf[0], xs))
     traced, shapes = jax.make_jaxpr(f, return_shape=True)(init, x)
     # Rows that differ over a `shard_map` change the types that `f` is called with.
     has_one_type = not jax.tree.leaves(by_row) or not jax.sharding.get_abstract_mesh().manual_axes

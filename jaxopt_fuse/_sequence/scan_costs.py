@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxopt_fuse._ir import result_types
 from jaxopt_fuse._passes.budget.estimate import count_bytes, loop_costs, working_bytes
 from jaxopt_fuse._passes.budget.plan import Costs, Plan, choose_plan
 
@@ -19,7 +20,7 @@ def scan_costs(
 
     `is_moved` says that its inputs and outputs are reordered copies of the caller's.
     """
-    x = jax.eval_shape(lambda: jax.tree.map(lambda leaf: leaf[0], xs))
+    x = result_types(lambda: jax.tree.map(lambda leaf: leaf[0], xs))
     traced = jax.make_jaxpr(step)(init, x)
     carry = traced.in_avals[: len(jax.tree.leaves(init))]
     consts = [jax.typeof(const) for const in traced.consts]

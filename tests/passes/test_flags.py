@@ -113,11 +113,15 @@ def test_a_shard_of_data_and_a_mask_that_all_shards_have(on_cpu):
     assert check(lambda w, xs, valid: mapped(xs, valid), "cpu", "vectorised")
 
 
-def test_a_number_times_flags_stays_partitioned(on_cpu):
+@pytest.mark.parametrize("split", ["flags", "factor", "both"])
+@pytest.mark.parametrize("is_number", [False, True])
+def test_a_product_stays_partitioned(split, is_number, on_cpu):
     mesh = jax.make_mesh((2,), "x", (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))
-    valid = jax.device_put(VALID, jax.NamedSharding(mesh, PartitionSpec("x")))
-    fun = lambda xs, valid: lax.map(lambda x: x + 2.0 * valid, xs)
-    actual, expected = (jit(fun)(XS, valid) for jit in (jf.jit, jax.jit))
+    rows, whole = (jax.NamedSharding(mesh, PartitionSpec(*axes)) for axes in ("x", ()))
+    x = jax.device_put(XS[0], whole if split == "flags" else rows)
+    valid = jax.device_put(VALID, whole if split == "factor" else rows)
+    fun = lambda x, valid: x + 2.0 * valid if is_number else x * valid
+    actual, expected = (jit(fun)(x, valid) for jit in (jf.jit, jax.jit))
     assert_trees_match(actual, expected)
     assert actual.sharding == expected.sharding
 

@@ -93,3 +93,29 @@ def test_steps_are_numbered_on_an_explicit_mesh(is_set):
     with jax.set_mesh(mesh) if is_set else contextlib.nullcontext(), watching_passes() as fired:
         assert_same_outcome(jf.jit(numbered, target="gpu")(xs), jax.jit(numbered)(xs))
     assert "loops/unrolled" in fired
+
+
+def running(scan, xs, **options):
+    return scan(lambda h, x: (jnp.tanh(h + x),) * 2, xs[0], xs, **options)[1]
+
+
+@pytest.mark.parametrize("options", [{"memory_budget": "sqrt"}, {"lengths": np.full(BATCH, 23)}])
+def test_a_scan_on_a_mesh_with_both_kinds_of_axis(options):
+    kinds = jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto
+    mesh = jax.make_mesh((2, 2), ("x", "y"), kinds, devices=jax.devices("cpu"))
+    xs = place(mesh, normal(0, 23, BATCH, 8), None, "x")
+    with jax.set_mesh(mesh):
+        ours = jax.jit(lambda xs: running(jf.scan, xs, **options))(xs)
+        assert_same_outcome(ours, jax.jit(lambda xs: running(lax.scan, xs))(xs))
+
+
+@pytest.mark.parametrize("budget", ["sqrt", 2**20])
+def test_a_budget_in_a_shard_map_over_some_axes(budget, on_cpu):
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("x", "y"))
+    xs = place(mesh, normal(0, 23, BATCH, 8), None, "x")
+
+    def run(scan, **options):
+        specs = {"in_specs": P(None, "x"), "out_specs": P(None, "x"), "axis_names": {"x"}}
+        return jax.jit(jax.shard_map(lambda x: running(scan, x, **options), mesh=mesh, **specs))(xs)
+
+    assert_same_outcome(run(jf.scan, memory_budget=budget), run(lax.scan))

@@ -35,6 +35,11 @@ def elementwise(w, xs):
     return recur(lambda h, x, scale=w[0]: h * scale + x, xs)
 
 
+def resetting(w, xs):
+    step = lambda h, pair: (jnp.tanh((h * (pair[1] % 5 > 0)) @ w + pair[0]),) * 2
+    return lax.scan(step, xs[0], (xs, jnp.arange(STEPS)))[1].mean()
+
+
 def noisy(w, xs):
     def step(carry, x):
         key, own = jax.random.split(carry[1])
@@ -49,6 +54,7 @@ def noisy(w, xs):
     ("loss", "options", "acts"),
     [
         (embedding, {}, "loops"),
+        (resetting, {"target": "sm_90"}, "kernels"),
         (elementwise, {"target": "sm_90"}, "kernels"),
         (noisy, {"target": "sm_90"}, "kernels"),
         (noisy, {"memory_budget": "sqrt"}, "budget"),

@@ -128,7 +128,7 @@ class _Search:
         notes = [f" One keeps every step, as {loop.obstacle}." for loop in loops if loop.obstacle]
         if unpaired:
             notes.append(
-                " One keeps every step, as a cond or a call lies between its two passes or around "
-                "them: use jaxopt_fuse.scan there."
+                " One keeps every step, as a cond, a call or a shard_map lies between its two "
+                "passes or around them: use jaxopt_fuse.scan there."
             )
         return UserError(unmet_budget(self.budget, least, subject) + "".join(notes[:1]))
