@@ -119,3 +119,18 @@ def test_a_budget_in_a_shard_map_over_some_axes(budget, on_cpu):
         return jax.jit(jax.shard_map(lambda x: running(scan, x, **options), mesh=mesh, **specs))(xs)
 
     assert_same_outcome(run(jf.scan, memory_budget=budget), run(lax.scan))
+
+
+def test_a_step_that_looks_up_embeddings_on_an_explicit_mesh():
+    def loss(params, h, tokens):
+        def step(h, token):
+            return cell(params, h, params["hidden"][:, :8].at[token].get(out_sharding=P("x")))
+
+        return lax.scan(step, h, tokens)[1].mean()
+
+    mesh = make_mesh("Explicit")
+    params, h, _ = inputs(mesh)
+    tokens = place(mesh, np.arange(37 * BATCH, dtype=np.int32).reshape(37, -1) % WIDTH, None, "x")
+    gradients = jf.jit(jax.grad(loss), target="gpu"), jax.jit(jax.grad(loss))
+    ours, theirs = compare(mesh, *gradients, params, h, tokens)
+    assert ours <= theirs
