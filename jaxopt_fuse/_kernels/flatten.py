@@ -64,9 +64,7 @@ def _apply(node: ir.Node, operands: list[Any]) -> Sequence[Any]:
     require_no_effects(node)
     if (node.op in CALLS and node.op != "shard_map") or _stands_for(node):
         return _run(_bodies(node)[0], *operands)
-    if node.op == "optimization_barrier":  # a kernel computes each value once in any case
-        return operands
-    if node.op == "random_clone":
+    if node.op in ("optimization_barrier", "random_clone"):  # they only instruct XLA and JAX
         return operands
     if node.op == "platform_index":  # which a forward pass may stack for the backward one
         return [jnp.full((), _for_cuda(node.params["platforms"]), node.outputs[0].dtype)]

@@ -30,26 +30,26 @@ def choose(candidate: Candidate, site: Site) -> Callable[..., list[Any]] | None:
 
 
 def _ask(candidate: Candidate, site: Site) -> tuple[_Offers, _Refusals]:
+    asked = [backend for backend in backends.BACKENDS if backend.PASS in site.context.passes]
+    if _mixes_meshes(candidate.loop):
+        reason = "its arrays differ on whether a mesh axis is Explicit or Auto"
+        return [], [(backend.PASS, Refusal("partitioned", reason)) for backend in asked]
     offers: _Offers = []
     refusals: _Refusals = []
-    for backend in backends.BACKENDS:
-        if backend.PASS in site.context.passes:
-            try:
-                _require_one_mesh(candidate.loop)
-                offers += ((backend.PASS, offer) for offer in backend.offers(candidate, site))
-            except Refusal as refusal:
-                refusals.append((backend.PASS, refusal.detached()))
+    for backend in asked:
+        try:
+            offers += ((backend.PASS, offer) for offer in backend.offers(candidate, site))
+        except Refusal as refusal:
+            refusals.append((backend.PASS, refusal.detached()))
     return offers, refusals
 
 
-def _require_one_mesh(loop: Loop) -> None:
+def _mixes_meshes(loop: Loop) -> bool:
     """JAX stacks the residuals of an `auto_axes` region with types that nothing else can use."""
-    body = loop.as_scan().body
-    values = *loop.operands, *loop.results, *body.inputs, *body.outputs
+    values = *loop.operands, *loop.results, *loop.body.inputs, *loop.body.outputs
     meshes = {x.aval.sharding.mesh for x in values if hasattr(x.aval, "sharding")}  # not tokens
     explicit = {axis for mesh in meshes for axis in mesh.explicit_axes}
-    if any(not explicit.isdisjoint(mesh.auto_axes) for mesh in meshes):
-        raise Refusal("partitioned", "its arrays differ on whether a mesh axis is Explicit or Auto")
+    return any(not explicit.isdisjoint(mesh.auto_axes) for mesh in meshes)
 
 
 def _record(
