@@ -86,6 +86,7 @@ class Verdict:
       spared: The slots whose arrays must outlive the call.
       is_ours: Whether the function returned each of the others, which then share no buffer.
       stands_for: What was seen of the call, if seeing the same again leads to the same verdict.
+      is_all_returned: Whether such a call is given just what the one before it returned.
     """
 
     slots: Slots
@@ -93,6 +94,7 @@ class Verdict:
     is_ours: bool
     habits: list[_Habit]
     stands_for: tuple[Any, ...] | None = None
+    is_all_returned: bool = False
 
 
 @dataclasses.dataclass(slots=True)
@@ -126,21 +128,21 @@ class Ledger:
         if receipt is not None and seen is not None and verdict.habits == receipt.verdict.habits:
             is_aligned = seen[0] == [habit.holders is not None for habit in verdict.habits]
             verdict.stands_for = seen if is_aligned else None
+            verdict.is_all_returned = is_aligned and all(seen[0])
         return verdict
 
     def record(self, verdict: Verdict, given: Sequence[Any], returned: Sequence[Any]) -> None:
         """Note a call that has been made."""
-        before: list[Any]
-        try:
-            before = list(map(weakref.ref, given))
-        except TypeError:  # a Python or NumPy scalar
-            before = [weakref.ref(x) if type(x).__weakrefoffset__ else _gone for x in given]
         receipts, key = self._receipts, id(returned[0])
+        earlier = receipts.pop(id(given[0]), None)  # an array that comes again is the caller's
+        if earlier is not None and earlier.verdict is verdict and verdict.is_all_returned:
+            before = earlier.returned
+        else:
+            before = _weak_references(given)
         watch = weakref.ref(returned[0], functools.partial(receipts.pop, key))
-        receipts.pop(id(given[0]), None)  # an array that comes a second time is the caller's
         # Python collects garbage once enough more objects are made than freed. Freeing the old
         # references first keeps the new ones from setting that off on every call.
-        self._latest = None
+        self._latest = earlier = None
         after = list(map(weakref.ref, returned))
         self._latest = receipts[key] = _Receipt(verdict, before, after, watch)
 
@@ -167,6 +169,13 @@ class Ledger:
             if not consume:
                 verdict.spared.append(slot)
         return verdict
+
+
+def _weak_references(values: Sequence[Any]) -> Sequence[Any]:
+    try:
+        return list(map(weakref.ref, values))
+    except TypeError:  # a Python or NumPy scalar
+        return [weakref.ref(x) if type(x).__weakrefoffset__ else _gone for x in values]
 
 
 def _gone() -> None:
