@@ -9,6 +9,7 @@ warm call goes through `InPlace`, which flattens the arguments so that `jax.jit`
 import dataclasses
 import functools
 import importlib
+import operator
 import types
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
@@ -28,10 +29,11 @@ from jaxopt_fuse._step.capture import mimic
 from jaxopt_fuse._step.debug.eager import run_eagerly
 from jaxopt_fuse._step.debug.interpreter import run_debug
 from jaxopt_fuse._step.debug.placement import place_arguments, place_result
+from jaxopt_fuse._step.donation.census import Census, take_census
 from jaxopt_fuse._step.donation.compiled import CompiledCalls
 from jaxopt_fuse._step.donation.copies import is_spread, separate
 from jaxopt_fuse._step.donation.failure import FAILURES, headline, note_lost_state
-from jaxopt_fuse._step.donation.in_place import Census, InPlace, Owner, take_census
+from jaxopt_fuse._step.donation.in_place import InPlace, Owner
 from jaxopt_fuse._step.objects.calls import call_with_objects, copy_objects, freeze, purify
 from jaxopt_fuse._step.objects.freezing import holds_objects, reveal
 from jaxopt_fuse._step.options import Options
@@ -49,6 +51,7 @@ _MOST_WARM_STRUCTURES = 8
 _REFUSALS = TypeError, ValueError, OverflowError, RuntimeError
 
 _config: Any = jax.config
+_reader = operator.attrgetter("reader")
 
 
 class Jitted(Generic[P, R]):
@@ -69,7 +72,7 @@ class Jitted(Generic[P, R]):
         self._in_place: tuple[InPlace, ...] = ()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        census = take_census(args, kwargs) if self._in_place else None
+        census = take_census(args, kwargs, map(_reader, self._in_place)) if self._in_place else None
         try:
             if self._is_placed and _may_donate():
                 try:

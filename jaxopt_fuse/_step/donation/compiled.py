@@ -7,8 +7,9 @@ from jax.tree_util import PyTreeDef
 from jaxopt_fuse._packing.buffers import require_alive
 from jaxopt_fuse._step.call.flat import Convention
 from jaxopt_fuse._step.call.signature import Arguments
+from jaxopt_fuse._step.donation.census import Census, take_census
 from jaxopt_fuse._step.donation.failure import FAILURES, headline, note_lost_state
-from jaxopt_fuse._step.donation.in_place import Census, InPlace, Owner, take_census
+from jaxopt_fuse._step.donation.in_place import InPlace, Owner
 from jaxopt_fuse._step.step import Step
 
 
@@ -23,7 +24,8 @@ class CompiledCalls:
         self._in_place: InPlace | None = None
 
     def __call__(self, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        census, in_place = take_census(args, kwargs), self._in_place
+        in_place = self._in_place
+        census = take_census(args, kwargs, [in_place.reader] if in_place else [])
         if in_place is None or in_place.program is not compiled or not in_place.accepts(census):
             hidden = self._step.hide_static_leaves(Arguments(args, kwargs))
             if (given := hidden.flatten()[1]) != self._arguments:

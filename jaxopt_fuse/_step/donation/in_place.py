@@ -7,13 +7,10 @@ the place of the result that `jax.jit` would allocate, so it costs no memory eit
 import contextlib
 import contextvars
 import itertools
-import operator
-import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.tree_util import PyTreeDef, default_registry
 
 from jaxopt_fuse._host.arguments import is_concrete
 from jaxopt_fuse._host.warn import warn_caller
@@ -23,22 +20,14 @@ from jaxopt_fuse._step.call.shardings import replicated
 from jaxopt_fuse._step.call.signature import Arguments
 from jaxopt_fuse._step.call.static import is_static
 from jaxopt_fuse._step.donation import room
+from jaxopt_fuse._step.donation.census import Census, Reader, paths_to_leaves, picker
 from jaxopt_fuse._step.donation.copies import Copier, is_spread, shared
 from jaxopt_fuse._step.donation.ledger import Ledger, Slots, Verdict
 from jaxopt_fuse._step.objects.freezing import hides_parts, reveal
 
-# The leaves and structure of `(args, kwargs)`, and the reference count of each node, in preorder.
-Census = tuple[list[Any], PyTreeDef, list[int]]
 _Made = list[list[Any]]  # empty until the program has returned its outputs
 
 _consume_all = contextvars.ContextVar("consume_all", default=False)
-
-
-def take_census(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Census:
-    """Counts are comparable only if this is the first thing that a call does."""
-    nodes: list[Any] = []
-    leaves, treedef = default_registry.flatten((args, kwargs), nodes.append)
-    return leaves, treedef, list(map(sys.getrefcount, nodes))
 
 
 @contextlib.contextmanager
@@ -88,19 +77,19 @@ class InPlace:
         leaves, treedef, _ = census
         flags = list(_static_flags(hidden))
         dynamic = [index for index, flag in enumerate(flags) if not flag]
-        self._inputs = _picker(dynamic)
-        self._statics = _picker([index for index, flag in enumerate(flags) if flag])
+        self._inputs = picker(dynamic)
+        self._statics = picker([index for index, flag in enumerate(flags) if flag])
         # A static argument may be a pytree of arrays, which `==` cannot compare.
         is_comparable = all(isinstance(x, Hashable) for x in self._statics(leaves))
         self._treedef = treedef if is_comparable else None
         self._constants = self._typed_statics(leaves) if any(flags) and is_comparable else None
 
         self._donated = [index for index, _ in convention.donated]
-        self._given = _picker(self._donated)
-        paths = _paths(treedef)
+        self._given = picker(self._donated)
+        paths = paths_to_leaves(treedef)
         paths = [paths[dynamic[index]] for index in self._donated]
         watched = {node: at for at, node in enumerate(sorted({x for p in paths for x in p}))}
-        self._watched = _picker(list(watched))
+        self._watched = picker(list(watched))
         self._slots = Slots(
             [[watched[node] for node in path] for path in paths],
             [index in convention.expendable for index in self._donated],
@@ -108,15 +97,16 @@ class InPlace:
 
         order = [*convention.computed, *(output for _, output in convention.handed_back)]
         places = {output: place for place, output in enumerate(order)}
-        self._returned = _picker([places[output] for _, output in convention.donated])
-        self._unchanged = _picker([index for index, _ in convention.handed_back])
+        self._returned = picker([places[output] for _, output in convention.donated])
+        self._unchanged = picker([index for index, _ in convention.handed_back])
         self._placements = [convention.placement(*pair) for pair in convention.handed_back]
-        self._outputs = _picker([places[output] for output in range(len(order))])
+        self._outputs = picker([places[output] for output in range(len(order))])
         self._hides = hides_parts(convention.result)
         self._checks_always = False
+        self.reader: Reader | None = None  # worth compiling once the calls have settled
 
     def accepts(self, census: Census) -> bool:
-        if self._treedef is None or census[1] != self._treedef:
+        if census[1] is not self._treedef and (self._treedef is None or census[1] != self._treedef):
             return False
         return self._constants is None or self._typed_statics(census[0]) == self._constants
 
@@ -129,6 +119,8 @@ class InPlace:
                 ledger, given = self._owner.ledger, self._given(inputs)
                 verdict = ledger.review(self._slots, given, self._watched(census[2]))
                 is_routine = verdict.stands_for is not None and not careful
+                if is_routine and self.reader is None and self._treedef is not None:
+                    self.reader = Reader(self._treedef)
                 if is_routine and verdict.is_ours and not (verdict.spared or self._checks_always):
                     self._launch(inputs, made)
                 else:
@@ -226,28 +218,7 @@ def _placed(leaf: Any, place: Any, beside: Any) -> Any:
     return leaf if is_there else jax.device_put(leaf, place)
 
 
-def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """A function that takes these items of a sequence, at the speed of C."""
-    start = indices[0] if indices else 0
-    if list(indices) == list(range(start, start + len(indices))):
-        return operator.itemgetter(slice(start, start + len(indices)))
-    several = operator.itemgetter(*indices)
-    return lambda items: list(several(items))
-
-
 def _static_flags(hidden: Arguments) -> Iterator[bool]:
     """For each leaf of the call that `hidden` stands for, whether it is static."""
     for node in jax.tree.leaves(hidden.values(), is_static):
         yield from [True] * len(jax.tree.leaves(node.value)) if is_static(node) else [False]
-
-
-def _paths(treedef: PyTreeDef) -> list[tuple[int, ...]]:
-    """For each leaf, the preorder numbers of the nodes from the root down to it."""
-    paths = []
-    pending: list[tuple[PyTreeDef, tuple[int, ...]]] = [(treedef, ())]
-    for number in range(treedef.num_nodes):
-        part, above = pending.pop()
-        if part.node_data() is None:
-            paths.append((*above, number))
-        pending += ((child, (*above, number)) for child in reversed(part.children()))
-    return paths
