@@ -127,7 +127,7 @@ def test_a_settled_loop_is_not_flattened(monkeypatch, ahead_of_time):
     assert addresses(state) == before
 
 
-@pytest.mark.parametrize("when", range(15, 25))
+@pytest.mark.parametrize("when", range(13, 22))
 def test_a_state_that_is_kept_as_the_reader_takes_over_is_noticed(when):
     step, state = jf.jit(update), fresh()
     for call in range(25):
@@ -156,3 +156,23 @@ def test_a_settled_loop_can_be_given_another_structure(other):
         expected, wanted = jax.jit(update)(expected, GRADS, extra)
         assert_trees_equal(result, wanted)
     assert_trees_match(state, expected)
+
+
+def test_structures_that_take_turns_each_get_a_reader(monkeypatch):
+    step, state = jf.jit(update), fresh()
+    for call in range(40):
+        if call == 36:
+            monkeypatch.delattr(census, "_flatten")
+        state, result = step(state, GRADS, {"ab"[call % 2]: 1.0})
+        assert result == {"ab"[call % 2]: -1.0}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_lost_write_is_reported_in_a_settled_loop():
+    step, state = jf.jit(update), jf.pack(fresh())
+    for _ in range(20):
+        state = step(state, GRADS, 1.0)[0]
+    params = state[0]
+    params["layer0"] = None
+    with pytest.raises(RuntimeWarning, match="layer0|state|packed"):
+        step(state, GRADS, 1.0)

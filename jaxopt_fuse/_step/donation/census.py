@@ -30,7 +30,7 @@ class Reader:
         """The leaves, structure and nodes of `tree`, or None if it has another structure."""
         try:
             nodes = self._nodes(tree)
-        except Exception:  # a missing key or child; any other error comes again in JAX's flatten
+        except (KeyError, ValueError, TypeError):  # other keys or children, or data without `==`
             return None
         if nodes is None:
             return None

@@ -27,6 +27,8 @@ from jaxopt_fuse._step.objects.freezing import hides_parts, reveal
 
 _Made = list[list[Any]]  # empty until the program has returned its outputs
 
+_SETTLING_CALLS = 16  # fewer are not worth a `Reader`, which costs as much as ten short calls
+
 _consume_all = contextvars.ContextVar("consume_all", default=False)
 
 
@@ -103,7 +105,8 @@ class InPlace:
         self._outputs = picker([places[output] for output in range(len(order))])
         self._hides = hides_parts(convention.result)
         self._checks_always = False
-        self.reader: Reader | None = None  # worth compiling once the calls have settled
+        self._calls = 0
+        self.reader: Reader | None = None
 
     def accepts(self, census: Census) -> bool:
         if census[1] is not self._treedef and (self._treedef is None or census[1] != self._treedef):
@@ -112,6 +115,9 @@ class InPlace:
 
     def __call__(self, census: Census, careful: bool = False) -> Any:
         """If `careful`, look for shared buffers even where none are expected."""
+        self._calls += 1
+        if self.reader is None and self._treedef is not None and self._calls >= _SETTLING_CALLS:
+            self.reader = Reader(self._treedef)
         inputs = self._inputs(census[0])
         made: _Made = []
         try:
@@ -119,8 +125,6 @@ class InPlace:
                 ledger, given = self._owner.ledger, self._given(inputs)
                 verdict = ledger.review(self._slots, given, self._watched(census[2]))
                 is_routine = verdict.stands_for is not None and not careful
-                if is_routine and self.reader is None and self._treedef is not None:
-                    self.reader = Reader(self._treedef)
                 if is_routine and verdict.is_ours and not (verdict.spared or self._checks_always):
                     self._launch(inputs, made)
                 else:
