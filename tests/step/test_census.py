@@ -174,5 +174,5 @@ def test_a_lost_write_is_reported_in_a_settled_loop():
         state = step(state, GRADS, 1.0)[0]
     params = state[0]
     params["layer0"] = None
-    with pytest.raises(RuntimeWarning, match="layer0|state|packed"):
+    with pytest.raises(RuntimeWarning, match="was written to"):
         step(state, GRADS, 1.0)

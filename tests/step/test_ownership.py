@@ -16,7 +16,7 @@ import pytest
 from jax.experimental import serialize_executable
 
 import jaxopt_fuse as jf
-from jaxopt_fuse._step.donation import copies, room
+from jaxopt_fuse._step.donation import copies, ledger, room
 from tests.helpers import assert_trees_equal, assert_trees_match
 from tests.trees import addresses, deleted, layers, on_device, updater
 
@@ -144,6 +144,29 @@ def test_signatures_that_take_turns_are_in_place():
     for name in "ababab":
         before, state = addresses(state), step(state, GRADS, name)
     assert addresses(state) == before
+
+
+def test_signatures_that_take_turns_settle_and_still_notice_a_keep(monkeypatch):
+    step = jf.jit(lambda state, grads, name: update(state, grads), static_argnums=2)
+    state = fresh()
+    for name in "ab" * 12:
+        state = step(state, GRADS, name)
+    with monkeypatch.context() as patch:
+        patch.delattr(ledger.Ledger, "_review_each")
+        for name in "abab":
+            state = step(state, GRADS, name)
+    best = state
+    assert_trees_match((step(state, GRADS, "a"), best), (after(29), after(28)))
+
+
+@pytest.mark.parametrize("first", ["compiled", "jitted"])
+def test_a_keep_is_noticed_as_a_loop_changes_between_a_step_and_its_executable(first):
+    step = jf.jit(update)
+    compiled = step.lower(fresh(), GRADS).compile()
+    before, then = (compiled, step) if first == "compiled" else (step, compiled)
+    state = settled(before)
+    best = state
+    assert_trees_match((then(state, GRADS), best), (after(5), after(4)))
 
 
 @pytest.mark.parametrize("prepare", [on_device, jf.pack], ids=["plain", "packed"])

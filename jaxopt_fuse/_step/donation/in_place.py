@@ -22,7 +22,7 @@ from jaxopt_fuse._step.call.static import is_static
 from jaxopt_fuse._step.donation import room
 from jaxopt_fuse._step.donation.census import Census, Reader, paths_to_leaves, picker
 from jaxopt_fuse._step.donation.copies import Copier, is_spread, shared
-from jaxopt_fuse._step.donation.ledger import Ledger, Slots, Verdict
+from jaxopt_fuse._step.donation.ledger import Ledger, Verdict
 from jaxopt_fuse._step.objects.freezing import hides_parts, reveal
 
 _Made = list[list[Any]]  # empty until the program has returned its outputs
@@ -89,12 +89,13 @@ class InPlace:
         self._donated = [index for index, _ in convention.donated]
         self._given = picker(self._donated)
         paths = paths_to_leaves(treedef)
-        paths = [paths[dynamic[index]] for index in self._donated]
+        # `args`, `kwargs` and their pair are our own, so who holds them says nothing of the caller.
+        paths = [paths[dynamic[index]][2:] for index in self._donated]
         watched = {node: at for at, node in enumerate(sorted({x for p in paths for x in p}))}
         self._watched = picker(list(watched))
-        self._slots = Slots(
-            [[watched[node] for node in path] for path in paths],
-            [index in convention.expendable for index in self._donated],
+        self._slots = owner.ledger.slots(
+            tuple(tuple(watched[node] for node in path) for path in paths),
+            tuple(index in convention.expendable for index in self._donated),
         )
 
         order = [*convention.computed, *(output for _, output in convention.handed_back)]

@@ -113,6 +113,11 @@ class Ledger:
     def __init__(self) -> None:
         self._receipts: dict[int, _Receipt] = {}
         self._latest: _Receipt | None = None
+        self._slots: weakref.WeakValueDictionary[Any, Slots] = weakref.WeakValueDictionary()
+
+    def slots(self, paths: tuple[tuple[int, ...], ...], expendable: tuple[bool, ...]) -> Slots:
+        """Programs with the same state share these, so a verdict holds when they take turns."""
+        return self._slots.setdefault((paths, expendable), Slots(paths, expendable))
 
     def review(self, slots: Slots, arrays: Sequence[Any], counts: Sequence[int]) -> Verdict:
         """Decide about `arrays`. In a steady loop this runs no Python code for each of them."""
