@@ -90,12 +90,17 @@ TRANSFORMS = [
 ]
 
 
+def expect(transform, *args):
+    """On the CPU, since XLA can take minutes to compile the reference's products for a GPU."""
+    args = jax.device_put(args, jax.devices("cpu")[0])
+    return jax.device_get(jax.jit(functools.partial(transform, reference))(*args))
+
+
 def assert_agrees(transform, qkv, lengths=LENGTHS, key_lengths=KEY_LENGTHS, tolerance=2e-5):
     """Compare on poisoned operands with the reference on clean ones; return the program."""
     args = poisoned(qkv, lengths, key_lengths), lengths, key_lengths
     compiled = jax.jit(functools.partial(transform, ours)).lower(*args).compile()
-    expected = jax.jit(functools.partial(transform, reference))(qkv, lengths, key_lengths)
-    assert_close(compiled(*args), expected, tolerance)
+    assert_close(compiled(*args), expect(transform, qkv, lengths, key_lengths), tolerance)
     return compiled.as_text()
 
 
@@ -245,7 +250,7 @@ def test_a_substituted_kernel_under_shard_map(with_kernel):
     specs = {"in_specs": sharding.spec, "out_specs": sharding.spec}
     mapped = jax.shard_map(functools.partial(with_gradients, ours), mesh=sharding.mesh, **specs)
     args = with_kernel, LENGTHS, KEY_LENGTHS
-    expected = jax.jit(functools.partial(with_gradients, reference))(*args)
+    expected = expect(with_gradients, *args)
     assert_close(jax.jit(mapped)(*jax.device_put(args, sharding)), expected)
 
 
@@ -257,7 +262,7 @@ def test_a_substituted_kernel_keeps_no_scores_for_the_backward_pass(with_kernel)
 def assert_exports(qkv, lengths, key_lengths, tolerance, platform):
     """With fixed rows and with any number of them, and differentiable after it was stored."""
     args = qkv, lengths, key_lengths
-    expected = jax.jit(functools.partial(with_gradients, reference))(*args)
+    expected = expect(with_gradients, *args)
     for shapes in args, jax.export.symbolic_args_specs(args, "rows, ..."):
         exported = jax.export.export(jax.jit(ours), platforms=[platform])(*shapes)
         stored = exported.serialize(vjp_order=1)
