@@ -86,7 +86,6 @@ class Verdict:
       spared: The slots whose arrays must outlive the call.
       is_ours: Whether the function returned each of the others, which then share no buffer.
       stands_for: What was seen of the call, if seeing the same again leads to the same verdict.
-      is_all_returned: Whether such a call is given just what the one before it returned.
     """
 
     slots: Slots
@@ -94,7 +93,11 @@ class Verdict:
     is_ours: bool
     habits: list[_Habit]
     stands_for: tuple[Any, ...] | None = None
-    is_all_returned: bool = False
+
+    @property
+    def is_all_returned(self) -> bool:
+        """Whether the calls it stands for are given just what the one before them returned."""
+        return self.stands_for is not None and all(self.stands_for[0])
 
 
 @dataclasses.dataclass(slots=True)
@@ -133,7 +136,6 @@ class Ledger:
         if receipt is not None and seen is not None and verdict.habits == receipt.verdict.habits:
             is_aligned = seen[0] == [habit.holders is not None for habit in verdict.habits]
             verdict.stands_for = seen if is_aligned else None
-            verdict.is_all_returned = is_aligned and all(seen[0])
         return verdict
 
     def record(self, verdict: Verdict, given: Sequence[Any], returned: Sequence[Any]) -> None:
