@@ -18,7 +18,7 @@ from jaxopt_fuse._packing.packed import (
     pack_leaves,
     warn_of_lost_writes,
 )
-from jaxopt_fuse._packing.structure import graft, root
+from jaxopt_fuse._packing.structure import flatten_with_nodes, graft, root
 
 Tree = TypeVar("Tree")
 
@@ -100,8 +100,7 @@ def close_gaps(tree: Any) -> Any:
 
     `equinox.filter` puts None in the place of a loose leaf, so the plain tree has one leaf fewer.
     """
-    nodes: list[Any] = []
-    jax.tree_util.default_registry.flatten(tree, nodes.append)  # with no Python for each leaf
+    nodes = flatten_with_nodes(tree)[2]
     if Packed not in map(type, nodes) or not any(map(_gaps, nodes)):
         return tree
 

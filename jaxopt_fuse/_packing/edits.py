@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import PyTreeDef, default_registry, keystr
+from jax.tree_util import PyTreeDef, keystr
 
 from jaxopt_fuse._packing.layout import Layout
+from jaxopt_fuse._packing.structure import flatten_with_nodes
 
 
 class Copy:
@@ -39,8 +40,7 @@ class Copy:
 
     def _references(self) -> int:
         """To its containers. Those without leaves may be shared by the whole program."""
-        nodes: list[Any] = []
-        default_registry.flatten(self.tree, nodes.append)
+        nodes = flatten_with_nodes(self.tree)[2]
         leaves = set(map(id, self._leaves))
         return sum(sys.getrefcount(x) for x in nodes if id(x) not in leaves and not _is_empty(x))
 

@@ -12,6 +12,13 @@ from jax.tree_util import PyTreeDef, default_registry, tree_structure
 LEAF = tree_structure(0)
 
 
+def flatten_with_nodes(tree: Any) -> tuple[list[Any], PyTreeDef, list[Any]]:
+    """The leaves, the structure, and every node in preorder. No Python runs for each leaf."""
+    nodes: list[Any] = []
+    leaves, treedef = default_registry.flatten(tree, nodes.append)
+    return leaves, treedef, nodes
+
+
 def root(treedef: PyTreeDef) -> tuple[type, Any]:
     """The class and the static data of the outermost node. The class of a leaf is `object`."""
     return treedef.node_data() or (object, None)

@@ -122,7 +122,7 @@ def test_a_settled_loop_is_not_flattened(monkeypatch, ahead_of_time):
     step = step.lower(state, GRADS, 1.0).compile() if ahead_of_time else step
     for call in range(25):
         if call == 22:
-            monkeypatch.delattr(census, "_flatten")
+            monkeypatch.delattr(census, "flatten_with_nodes")
         before, state = addresses(state), step(state, GRADS, 1.0)[0]
     assert addresses(state) == before
 
@@ -162,7 +162,7 @@ def test_structures_that_take_turns_each_get_a_reader(monkeypatch):
     step, state = jf.jit(update), fresh()
     for call in range(40):
         if call == 36:
-            monkeypatch.delattr(census, "_flatten")
+            monkeypatch.delattr(census, "flatten_with_nodes")
         state, result = step(state, GRADS, {"ab"[call % 2]: 1.0})
         assert result == {"ab"[call % 2]: -1.0}
 

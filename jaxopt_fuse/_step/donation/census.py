@@ -12,6 +12,8 @@ from typing import Any
 
 from jax.tree_util import PyTreeDef, default_registry
 
+from jaxopt_fuse._packing.structure import flatten_with_nodes
+
 # The leaves and structure of `(args, kwargs)`, and the reference count of each node, in preorder.
 Census = tuple[list[Any], PyTreeDef, list[int]]
 
@@ -51,7 +53,7 @@ def take_census(
         if read is not None and (found := read((args, kwargs))) is not None:
             break
     else:
-        found = _flatten((args, kwargs))
+        found = flatten_with_nodes((args, kwargs))
     return found[0], found[1], list(map(sys.getrefcount, found[2]))
 
 
@@ -74,12 +76,6 @@ def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
         return operator.itemgetter(slice(start, start + len(indices)))
     several = operator.itemgetter(*indices)
     return lambda items: list(several(items))
-
-
-def _flatten(tree: Any) -> tuple[Any, PyTreeDef, list[Any]]:
-    nodes: list[Any] = []
-    leaves, treedef = default_registry.flatten(tree, nodes.append)
-    return leaves, treedef, nodes
 
 
 def _compile_walk(treedef: PyTreeDef) -> Callable[[Any], list[Any] | None]:
