@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_fuse._passes.attention.axes import CAST, arrange
+from jaxopt_fuse._passes.attention.axes import CAST, Named, arrange, source_of
 from jaxopt_fuse._passes.attention.constants import Band, Constants, as_band, as_choice
 from jaxopt_fuse._passes.attention.follow import MASKS, NOTHING, Change
 from jaxopt_fuse._passes.attention.layout import Layout
@@ -207,13 +207,23 @@ def _kept(mask: Change, array: Any) -> Any:
     return array if mask.op == "keep" else ~array
 
 
+def _what_it_keeps(change: Change) -> tuple[Named, bool] | None:
+    """For a mask: a boolean that is no other's inverse, and what that is at the scores it keeps."""
+    if change.op not in MASKS or (flags := change.operand) is None:
+        return None
+    is_true = change.op == "keep"
+    while (node := flags.value.node) is not None and node.op == "not":
+        flags, is_true = source_of(Named(node.inputs[0], flags.names)), not is_true
+    return flags, is_true
+
+
 def _with_zeros_filled(changes: Sequence[Change]) -> list[Change]:
     """In `scores * mask - 1e9 * (1 - mask)`, both terms do what one `where` does."""
     changes = list(changes)
     masks = [n for n, change in enumerate(changes) if change.op != CAST]
     for first, second in itertools.pairwise(masks):
         zero, added = changes[first], changes[second]
-        if zero.detail == 0 and added.is_added and zero[:2] == added[:2]:
+        if zero.detail == 0 and added.is_added and _what_it_keeps(zero) == _what_it_keeps(added):
             changes[first], changes[second] = Change(NOTHING), added._replace(is_added=False)
     return changes
 

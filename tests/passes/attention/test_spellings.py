@@ -320,6 +320,30 @@ def test_scores_that_are_shifted_early_and_multiplied_by_their_mask():
     check(with_gradients(fun), *operands(), PAIRS)
 
 
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda mask, x: x * mask + -1e9 * ~mask,
+        lambda mask, x: x * ~mask - 1e4 * mask,
+        lambda mask, x: jnp.where(~mask, 0, x) + jnp.where(mask, 0, -1e9),
+    ],
+    ids=["of what is seen", "of what is hidden", "where"],
+)
+def test_scores_that_are_zeroed_and_filled_by_a_mask_and_its_inverse(hide):
+    fun = lambda q, k, v, mask: attend(q, k, v, functools.partial(hide, mask))
+    check(with_gradients(fun), *operands(), PAIRS)
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [lambda mask, x: x * ~mask + -1e9 * ~mask, lambda mask, x: x * mask + -1e9 * ~mask.mT],
+    ids=["inverted twice", "transposed"],
+)
+def test_zeros_that_a_fill_misses(hide):
+    fun = lambda q, k, v, mask: attend(q, k, v, functools.partial(hide, mask))
+    assert planned(with_gradients(fun), *operands(), PAIRS).codes == ["mask-too-weak"]
+
+
 def test_a_learned_bias_over_a_batch_of_one():
     fun = lambda q, k, v, bias: jax.nn.softmax(q @ k.mT / 4 + 2 * bias) @ v
     qkv = (x[:1].swapaxes(1, 2) for x in operands())
