@@ -15,7 +15,16 @@ from jaxopt_fuse._ir.bodies import Scan, bodies, body, call_remat, open_calls, r
 from jaxopt_fuse._ir.editor import Editor
 from jaxopt_fuse._ir.emit import bind, conform, emit, replay
 from jaxopt_fuse._ir.flags import hide_flags, select_by_flags
-from jaxopt_fuse._ir.graph import Constant, Graph, Node, Value, is_float, literal, nbytes
+from jaxopt_fuse._ir.graph import (
+    Constant,
+    Graph,
+    Node,
+    Value,
+    is_float,
+    keeps_precision,
+    literal,
+    nbytes,
+)
 from jaxopt_fuse._ir.history import history
 from jaxopt_fuse._ir.lending import closed_over, collecting_constants, reads_all, release
 from jaxopt_fuse._ir.source import is_written_by_user, source_line
@@ -52,6 +61,7 @@ __all__ = [
     "is_split",
     "is_tracing",
     "is_written_by_user",
+    "keeps_precision",
     "literal",
     "may_be_partitioned",
     "nbytes",

@@ -92,6 +92,14 @@ new_constants: contextvars.ContextVar[list[Constant] | None]
 new_constants = contextvars.ContextVar("new_constants", default=None)
 
 
+def keeps_precision(node: Node) -> bool:
+    """Whether `node` rounds a value to its own dtype, as a checkpoint does to what it saves."""
+    if node.op != "reduce_precision":
+        return False
+    info = jax.dtypes.finfo(node.outputs[0].dtype)
+    return (node.params["exponent_bits"], node.params["mantissa_bits"]) == (info.nexp, info.nmant)
+
+
 def nbytes(values: Iterable[Value]) -> int:
     return sum(value.nbytes for value in values)
 

@@ -1,6 +1,7 @@
 """Writes a step without calls, branches or inner loops, in the operations that have rules."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -66,8 +67,12 @@ def _apply(node: ir.Node, operands: list[Any]) -> Sequence[Any]:
         return _run(_bodies(node)[0], *operands)
     if node.op in ("optimization_barrier", "random_clone"):  # they only instruct XLA and JAX
         return operands
+    if ir.keeps_precision(node):  # a kernel rounds every result
+        return operands
     if node.op == "platform_index":  # which a forward pass may stack for the backward one
         return [jnp.full((), _for_cuda(node.params["platforms"]), node.outputs[0].dtype)]
+    if node.op in ("concatenate", "pad", "split") and _has_empty(node):
+        return _around_empty(node, *operands)
     if node.op == "cond":
         return _branches(node, *operands)
     if node.op == "scan" and node.params["length"]:
@@ -91,6 +96,21 @@ def _apply(node: ir.Node, operands: list[Any]) -> Sequence[Any]:
     if [x.manual_axis_type for x in types] != [x.aval.manual_axis_type for x in node.inputs]:
         operands = [ir.varying_like(x, *types) for x in operands]
     return ir.bind(node, *operands)
+
+
+def _has_empty(node: ir.Node) -> bool:
+    sizes = [x.size for x in (*node.inputs, *node.outputs)]
+    return not all(sizes) and any(x.size for x in node.outputs)
+
+
+def _around_empty(node: ir.Node, *operands: Any) -> list[Any]:
+    """Leaves no reader of an empty part, such as those that an `associative_scan` ends in."""
+    if node.op == "concatenate":
+        return [lax.concatenate([x for x in operands if jnp.size(x)], node.params["dimension"])]
+    if node.op == "pad":
+        return [lax.broadcast(operands[1], node.outputs[0].shape)]
+    ends = itertools.pairwise(itertools.accumulate(node.params["sizes"], initial=0))
+    return [lax.slice_in_dim(operands[0], *x, axis=node.params["axis"]) for x in ends]
 
 
 def _branches(node: ir.Node, index: Any, *operands: Any) -> list[Any]:

@@ -12,7 +12,7 @@
 using std::acos, std::acosh, std::asin, std::asinh, std::atan, std::atan2, std::atanh, std::cbrt;
 using std::ceil, std::cos, std::cosh, std::erf, std::erfc, std::exp, std::exp2, std::expm1, std::fabs;
 using std::floor, std::fmod, std::isfinite, std::lgamma, std::log, std::log1p, std::log2, std::pow;
-using std::nextafter, std::rint, std::round, std::sin, std::sinh, std::sqrt, std::tan, std::tanh;
+using std::fma, std::nextafter, std::rint, std::round, std::sin, std::sinh, std::sqrt, std::tan, std::tanh;
 
 #define __device__
 #define __global__
@@ -166,6 +166,16 @@ static unsigned short to_f16(float wide) {
 }
 
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
+
+// Exact at the zeros, where sinpi has the sign of x and cospi is positive.
+template <class T> T sinpi(T x) {
+  const long double turn = remainderl(x, 2), near = fabsl(turn) > 0.5 ? copysignl(1, turn) - turn : turn;
+  return near == 0 ? copysignl(0, x) : sinl(M_PIl * near);
+}
+template <class T> T cospi(T x) { return sinl(M_PIl * (0.5 - fabsl(remainderl(x, 2)))); }
+
+template <class T> T cyl_bessel_i0(T x) { return std::cyl_bessel_il(0, fabs(x)); }
+template <class T> T cyl_bessel_i1(T x) { return copysignl(std::cyl_bessel_il(1, fabs(x)), x); }
 
 template <class T> T erfinv(T y) {
   if (!(fabs(y) < 1)) return fabs(y) == 1 ? y * INFINITY : NAN;

@@ -210,6 +210,7 @@ def scanning(step):
     [
         (jnp.sort, (8, 4), "unknown-operation", "sort"),
         (lambda h: h.at[h.argmax()].apply(jnp.sin), (8,), "unknown-operation", "scatter"),
+        (lambda h: lax.reduce_precision(h, 5, 2), (8,), "unknown-operation", "reduce_precision"),
         (lambda h: jnp.exp(1j * h).real, (8,), "unknown-dtype", "complex64"),
         (lambda h: jax.debug.callback(id, h) or h, (8,), "has-effects", "side effects"),
         (jax.nn.softmax, (2**20,), "large-row", "1,048,576"),

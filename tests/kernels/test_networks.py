@@ -66,6 +66,11 @@ def test_linen_cells(cell):
     assert check(*linen(nn.RNN(cell(WIDTH)))) == [1, 1]
 
 
+def test_a_cell_whose_checkpoint_saves_its_products():
+    cell = nn.remat(nn.GRUCell, policy=jax.checkpoint_policies.dots_saveable)
+    assert len(check(*linen(nn.RNN(cell(WIDTH))))) == 2
+
+
 def test_two_directions_with_lengths():
     layer = nn.Bidirectional(nn.RNN(nn.GRUCell(WIDTH)), nn.RNN(nn.SimpleCell(WIDTH)))
     assert check(*linen(layer, seq_lengths=np.array([5, 1, 3]), return_carry=True)) == [1] * 4

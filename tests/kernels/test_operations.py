@@ -1,10 +1,13 @@
 """Each kind of operation in a step, on one thread and on several."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from tests.kernels.checks import check
 from tests.passes.loops.checks import normal, with_gradients
@@ -125,6 +128,80 @@ def test_functions_that_jax_writes_as_polynomials():
         ]
 
     check(each_step(functions), normal(5, 3, 4), rtol=1e-4, atol=1e-5)
+
+
+SPECIAL = "acospi asinpi atanpi bessel_i0e bessel_i1e cospi digamma exp2m1 log2p1 sinpi tanpi"
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+def test_special_functions(dtype):
+    arities = {**dict.fromkeys(SPECIAL.split(), 1), "atan2pi": 2}
+    arities |= {} if dtype == "bfloat16" else {"fma": 3}  # XLA has none for a CPU
+
+    def functions(x, y):
+        inputs = {"digamma": (jnp.where(x == 0, 1, x),)}  # the releases of JAX differ there
+        return {
+            name: getattr(lax, name)(*inputs.get(name, (x, y, x)[:count]))
+            for name, count in arities.items()
+            if hasattr(lax, name)
+        }
+
+    sizes = np.array([1e-20, 0.01, 0.3, 0.9, 1.7, 7.2, 20.4, 49.9, 50.3, 100.1, 12345.6])
+    values = np.concatenate([EDGES, sizes, -sizes]).astype(dtype)
+    with jax.enable_x64(dtype == "float64"):
+        rounding = (2 if dtype == "bfloat16" else 64) * float(jnp.finfo(dtype).eps)
+        check(each_step(functions), *all_pairs(values), rtol=rounding, atol=0)
+
+
+def test_the_gradients_of_likelihoods():
+    stats = jax.scipy.stats
+
+    def likelihoods(x, shape):
+        shape, count = 1 + shape**2, jnp.round(3 * abs(x))
+        return [
+            stats.t.logpdf(x, shape),
+            stats.gamma.logpdf(1 + abs(x), shape),
+            stats.nbinom.logpmf(count, shape, 0.3),
+            stats.vonmises.logpdf(x, shape),
+        ]
+
+    def loop(xs, shapes):
+        step = lambda h, x: (0.5 * h + 0.1 * sum(likelihoods(x[0], jnp.tanh(h) + x[1])), h)
+        return lax.scan(step, xs[0], (xs, shapes))
+
+    xs = normal(2, 5, 3, 2)
+    check(with_gradients(loop), xs[0], xs[1], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("threads", [1, 8])
+def test_empty_parts_of_an_array(threads):
+    def operations(x):
+        parts = jnp.split(x, [0, 2, 2], axis=1)
+        return (
+            jnp.cumprod(x, 1),
+            lax.associative_scan(jnp.add, x),
+            lax.concatenate(parts[::-1], 1),
+            lax.pad(x[:0], x[0, 0], [(1, 1, 0), (0, 0, 1)]),
+        )
+
+    def loop(xs):
+        step = lambda h, x: (jnp.tanh(sum(map(jnp.mean, operations(h + x))) * h), h)
+        return lax.scan(step, xs[0], xs)
+
+    check(each_step(operations), normal(5, 3, 3, 4), threads=threads)
+    check(with_gradients(jax.vmap(loop), 0), normal(5, 3, 3, 4), threads=threads, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_what_a_checkpoint_saves(dtype):
+    @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("gate"))
+    def step(h, x):
+        return (checkpoint_name(jax.nn.sigmoid(h + x), "gate") * (h - x),) * 2
+
+    loop = with_gradients(lambda xs: lax.scan(step, xs[0], xs), 0)
+    xs = normal(5, 3, 4).astype(dtype)
+    assert "reduce_precision" in str(jax.make_jaxpr(loop)(xs))
+    check(loop, xs, atol=8 * float(jnp.finfo(dtype).eps))
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint32", "int64", "uint64"])

@@ -66,6 +66,36 @@ template <class T> FUNCTION T sign_of(T x) { return x > 0 ? T(1) : x < 0 ? T(-1)
 FUNCTION float logistic(float x) { return reciprocal(1 + exp(-x)); }
 FUNCTION double logistic(double x) { return 1 / (1 + exp(-x)); }
 
+constexpr double PI = 3.141592653589793, LN_2 = 0.6931471805599453;
+template <class T> FUNCTION T tanpi(T x) { return sinpi(x) / cospi(x); }
+template <class T> FUNCTION T over_pi(T x) { return x / T(PI); }
+template <class T> FUNCTION T exp2m1(T x) { return fabs(x) < 1 ? expm1(x * T(LN_2)) : exp2(x) - 1; }
+template <class T> FUNCTION T log2p1(T x) { return log1p(x) / T(LN_2); }
+
+// By reflection, recurrence and the asymptotic series: DLMF 5.5.4, 5.5.2 and 5.11.2. The releases of
+// JAX differ at zero, where this is -1 / x, as in the newest.
+template <class T> FUNCTION T digamma(T x) {
+  T sum = x >= 0 ? T(0) : x == floor(x) ? bits_as<float>(0x7fc00000u) : -T(PI) / tanpi(x);
+  x = x < 0 ? 1 - x : x;
+  const int shift = sizeof(T) == 4 ? 4 : 12;
+  UNROLL for (int n = 0; n < shift; ++n) sum -= 1 / (n ? x + n : x);
+  x += shift;
+  const T terms[6] = {-691. / 32760, 1. / 132, -1. / 240, 1. / 252, -1. / 120, 1. / 12};
+  T inverse = 1 / x, series = 0;
+  UNROLL for (int n = 0; n < 6; ++n) series = (series + terms[n]) * inverse * inverse;
+  return sum + (log(x) - inverse / 2 - series);
+}
+
+// The modified Bessel function over exp(|x|). Before it would overflow, DLMF 10.40.1 takes over.
+template <int Order, class T> FUNCTION T scaled_bessel(T x) {
+  const T size = fabs(x);
+  if (!(size > 50)) return (Order ? cyl_bessel_i1(x) : cyl_bessel_i0(x)) * exp(-size);
+  T inverse = 1 / size, series = 1;
+  UNROLL for (int n = 12; n > 0; --n)
+    series = 1 + series * inverse * T(((2 * n - 1) * (2 * n - 1) - 4 * Order) / (8. * n));
+  return (Order && x < 0 ? -series : series) * sqrt(inverse / T(2 * PI));
+}
+
 // Integers wrap around, and no division or shift is undefined.
 template <class T> struct Limits {
   static constexpr int bits = 8 * sizeof(T);

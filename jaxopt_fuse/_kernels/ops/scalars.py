@@ -61,16 +61,24 @@ _ANY = {
     "xor": "{0} ^ {1}",
 }
 _LIBRARY = """
-    acos acosh asin asinh atan atanh cbrt cos cosh erf erfc exp exp2 expm1 lgamma log log1p log2
-    logistic rsqrt sin sinh sqrt tan tanh
+    acos acosh asin asinh atan atanh cbrt cos cosh cospi digamma erf erfc exp exp2 exp2m1 expm1
+    lgamma log log1p log2 log2p1 logistic rsqrt sin sinh sinpi sqrt tan tanh tanpi
     """.split()  # noqa: SIM905
+_HALF_TURNS = {
+    **{f"{op}pi": f"over_pi({op}({{0}}))" for op in ("acos", "asin", "atan")},
+    "atan2pi": "over_pi(atan2({0}, {1}))",
+}
+_BESSEL = {f"bessel_i{order}e": f"scaled_bessel<{order}>({{0}})" for order in (0, 1)}
 _FLOAT = {
     **{op: f"{op}({{0}})" for op in (*_LIBRARY, "ceil", "floor")},
+    **_HALF_TURNS,
+    **_BESSEL,
     "add": "{0} + {1}",
     "add_any": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
     "div": "{0} / {1}",
+    "fma": "fma({0}, {1}, {2})",
     "rem": "fmod({0}, {1})",
     "neg": "-{0}",
     "abs": "fabs({0})",
@@ -111,7 +119,8 @@ ELEMENTWISE = frozenset({*_ANY, *_FLOAT, *_INTEGER, *_SPECIAL})
 # Roughly the instructions that an operation takes, where that is more than one.
 INSTRUCTIONS = {
     **dict.fromkeys(_LIBRARY, 20),
-    **dict.fromkeys(("atan2", "erf_inv", "pow", "rem"), 40),
+    **dict.fromkeys(("atan2", "erf_inv", "pow", "rem", "tanpi", *_HALF_TURNS), 40),
+    **dict.fromkeys(("digamma", *_BESSEL), 100),
     **dict.fromkeys(("random_bits", "random_fold_in", "random_split"), 75),
     "div": 10,
     "exp": 8,

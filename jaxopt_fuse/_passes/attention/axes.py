@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxopt_fuse._ir import Constant, Node, Value, is_float, literal
+from jaxopt_fuse._ir import Constant, Node, Value, is_float, keeps_precision, literal
 from jaxopt_fuse._ir.primitives import RELABELLING
 
 # For each axis its name, or None if the array is constant along it.
@@ -54,21 +54,13 @@ def moved_axes(node: Node) -> dict[int, int] | None:
         return {source: axis for axis, source in enumerate(node.params["permutation"])}
     if node.op == "broadcast_in_dim":
         return dict(enumerate(map(int, node.params["broadcast_dimensions"])))
-    if node.op in ("copy", "name", "stop_gradient", *RELABELLING) or _keeps_precision(node):
+    if node.op in ("copy", "name", "stop_gradient", *RELABELLING) or keeps_precision(node):
         return {axis: axis for axis in range(len(old))}
     if node.op == "squeeze" or (node.op == "reshape" and node.params["dimensions"] is None):
         before, after = ([i for i, n in enumerate(shape) if n > 1] for shape in (old, new))
         if [old[i] for i in before] == [new[i] for i in after]:
             return dict(zip(before, after, strict=True))
     return None
-
-
-def _keeps_precision(node: Node) -> bool:
-    """A checkpoint puts such a node on what it saves."""
-    if node.op != "reduce_precision":
-        return False
-    info = jax.dtypes.finfo(node.outputs[0].dtype)
-    return (node.params["exponent_bits"], node.params["mantissa_bits"]) == (info.nexp, info.nmant)
 
 
 def source_of(array: Named, casts: str = "none", whole: bool = False) -> Named:
