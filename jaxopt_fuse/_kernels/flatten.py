@@ -104,7 +104,7 @@ def _has_empty(node: ir.Node) -> bool:
 
 
 def _around_empty(node: ir.Node, *operands: Any) -> list[Any]:
-    """Leaves no reader of an empty part, such as those that an `associative_scan` ends in."""
+    """Leaves no reader of an empty part, of which the gradient of `cumprod` has several."""
     if node.op == "concatenate":
         return [lax.concatenate([x for x in operands if jnp.size(x)], node.params["dimension"])]
     if node.op == "pad":
