@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from tests.kernels.checks import check
+from tests.kernels.checks import as_kernels, check
 from tests.passes.loops.checks import normal, with_gradients
 
 EDGES = np.array([0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.5, 3e9, -3e9, np.inf, -np.inf, np.nan])
@@ -151,6 +151,12 @@ def test_special_functions(dtype):
     with jax.enable_x64(dtype == "float64"):
         rounding = (2 if dtype == "bfloat16" else 64) * float(jnp.finfo(dtype).eps)
         check(each_step(functions), *all_pairs(values), rtol=rounding, atol=0)
+
+
+def test_digamma_at_both_zeros():
+    zeros = np.array([[0.0, -0.0]] * 2, np.float32)
+    _, actual = jax.jit(as_kernels(each_step(lax.digamma), zeros).fun)(zeros)
+    np.testing.assert_array_equal(actual, [[-np.inf, np.inf]] * 2)
 
 
 def test_the_gradients_of_likelihoods():
