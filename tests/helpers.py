@@ -1,5 +1,9 @@
 """Checks that many tests share."""
 
+import gc
+import sys
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +13,16 @@ from jaxopt_fuse._passes.pipeline import optimize
 from jaxopt_fuse._passes.record import Context
 from jaxopt_fuse._report.hlo import count_kernels
 from jaxopt_fuse._target import named
+
+
+def held_bytes():
+    """Of those that `tracemalloc` has seen, but for garbage and Python's cache of attributes.
+
+    That cache is bounded, but JAX fills it with copies of names, at a rate that differs among runs.
+    """
+    gc.collect()
+    sys._clear_type_cache()
+    return tracemalloc.get_traced_memory()[0]
 
 
 def to_numpy(leaf):

@@ -4,7 +4,6 @@ import _thread
 import concurrent.futures
 import contextlib
 import functools
-import gc
 import itertools
 import signal
 import sys
@@ -20,7 +19,7 @@ from jax.experimental import io_callback
 import jaxopt_fuse as jf
 from jaxopt_fuse._passes import buckets
 from jaxopt_fuse._step.donation.ledger import Ledger
-from tests.helpers import assert_trees_match
+from tests.helpers import assert_trees_match, held_bytes
 from tests.trees import deleted, layers, on_device
 
 X = np.ones((2, 8), np.float32)
@@ -312,8 +311,8 @@ def test_memory_stays_flat(how):
             state = step(state, X)
             best = state if how == "kept" and call % 10 == 0 else best
         jax.block_until_ready(state)
-        gc.collect()
-        return sum(x.nbytes for x in jax.live_arrays()), tracemalloc.get_traced_memory()[0]
+        host = held_bytes()
+        return sum(x.nbytes for x in jax.live_arrays()), host
 
     run(10)
     tracemalloc.start()

@@ -3,7 +3,6 @@
 import collections
 import concurrent.futures
 import dataclasses
-import gc
 import os
 import pickle
 import subprocess
@@ -17,7 +16,7 @@ import numpy as np
 import pytest
 
 import jaxopt_fuse as jf
-from tests.helpers import assert_trees_match
+from tests.helpers import assert_trees_match, held_bytes
 
 X = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
 
@@ -356,8 +355,8 @@ def test_many_calls_leak_nothing(extra, calls):
         for _ in range(count):
             params = step(params, X, extra)
         jax.block_until_ready(params)
-        gc.collect()
-        return len(jax.live_arrays()), tracemalloc.get_traced_memory()[0]
+        held = held_bytes()
+        return len(jax.live_arrays()), held
 
     tracemalloc.start()
     try:
