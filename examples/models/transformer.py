@@ -83,11 +83,19 @@ class MaskedTransformer(nn.Module):
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         norm, dense = partial(nn.LayerNorm, dtype=self.dtype), partial(nn.Dense, dtype=self.dtype)
-        mask = nn.make_causal_mask(tokens) if self.is_causal else (tokens > 0)[:, None, None]
+        mask = self.make_mask(tokens)
         embed = nn.Embed(self.vocabulary, self.width, dtype=self.dtype)
         length = tokens.shape[1]
         x = embed(tokens) + nn.Embed(length, self.width, dtype=self.dtype)(jnp.arange(length))
-        for _ in range(self.layers):
-            x += nn.MultiHeadDotProductAttention(self.heads, self.dtype)(norm()(x), mask=mask)
+        for layer in range(self.layers):
+            x += self.attend(norm()(x), mask, layer)
             x += dense(self.width)(nn.gelu(dense(4 * self.width)(norm()(x))))
         return embed.attend(norm()(x))
+
+    def make_mask(self, tokens: jax.Array) -> jax.Array:
+        """Nonzero where a query sees a key. It broadcasts to `(batch, heads, time, time)`."""
+        return nn.make_causal_mask(tokens) if self.is_causal else (tokens > 0)[:, None, None]
+
+    def attend(self, x: jax.Array, mask: jax.Array, layer: int) -> jax.Array:
+        """The self-attention of one layer. A subclass can name its parameters by `layer`."""
+        return nn.MultiHeadDotProductAttention(self.heads, self.dtype)(x, mask=mask)

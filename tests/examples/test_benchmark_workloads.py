@@ -8,7 +8,7 @@ import pytest
 pytest.importorskip("flax")
 
 from examples.benchmarks import cli, cudnn, data
-from examples.benchmarks.workloads import padding_rnn, rnn, step, sweep, update
+from examples.benchmarks.workloads import attention, padding_rnn, rnn, step, sweep, update
 from examples.models import scans
 from examples.models.rnn import StackedRNN
 from jaxopt_fuse import _ir as ir
@@ -40,6 +40,9 @@ def test_contenders_agree_and_compile_once(name, tmp_path):
     [
         (step, "nano-gpt"),
         (step, "resnet50"),
+        (attention, "haiku"),
+        (attention, "window"),
+        (attention, "segments"),
         (rnn, "long/optimized-lstm"),
         (rnn, "long/layer-norm-lstm"),
         (padding_rnn, "large"),

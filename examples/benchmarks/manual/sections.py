@@ -31,6 +31,7 @@ SECTIONS = {
         tables.train_steps,
     ),
     "transformers": Section("transformers --laps 5 --seconds 1 --control", tables.transformers),
+    "attention": Section("attention --laps 5 --seconds 1 --control", tables.transformers),
     "update": Section(
         "update --case resnet50 gpt2/momentum gpt2/adamw deep580/momentum deep580/adamw"
         " --laps 11 --seconds 0.4 --control",

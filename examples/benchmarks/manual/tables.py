@@ -19,6 +19,8 @@ _WORDS = {
     "gpt2": "GPT-2 small",
     "gpt": "GPT",
     "bert": "BERT",
+    "window": "Sliding window",
+    "segments": "Packed documents",
     "vit": "ViT",
     "densenet": "DenseNet",
     "adamw": "AdamW",
