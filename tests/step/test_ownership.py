@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import gc
-import pickle
 import weakref
 
 import jax
@@ -16,31 +15,10 @@ import pytest
 from jax.experimental import serialize_executable
 
 import jaxopt_fuse as jf
-from jaxopt_fuse._step.donation import copies, ledger, room
+from jaxopt_fuse._step.donation import copies, room
 from tests.helpers import assert_trees_equal, assert_trees_match
+from tests.step.training import GRADS, after, fresh, settled, update
 from tests.trees import addresses, deleted, layers, on_device, updater
-
-TX = optax.adam(0.1)
-GRADS = on_device(layers(2, seed=1))
-update = updater(TX)
-STEP = jf.jit(update)
-
-
-def fresh():
-    params = on_device(layers(2))
-    return params, on_device(TX.init(params))
-
-
-@functools.cache
-def after(calls):
-    return jax.jit(update)(after(calls - 1), GRADS) if calls else fresh()
-
-
-def settled(step=STEP, state=None):
-    state = fresh() if state is None else state
-    for _ in range(4):
-        state = step(state, GRADS)
-    return state
 
 
 @contextlib.contextmanager
@@ -108,33 +86,37 @@ def test_a_static_argument_that_is_changed_compiles_again():
 
 @pytest.mark.parametrize("length", [None, 2], ids=["every state", "the last two"])
 def test_a_loop_that_keeps_its_states_never_is(length):
-    settled()  # what another run did counts for nothing
+    step = jf.jit(update)
+    settled(step)  # that another run let go counts for nothing
     states = collections.deque([fresh()], length)
     for calls in range(6):
-        states.append(STEP(states[-1], GRADS))
+        states.append(step(states[-1], GRADS))
         assert_trees_match(states[-2], after(calls))
 
 
 def test_what_the_caller_makes_in_mid_run_is_spared():
-    (params, opt_state), loaded = settled(), on_device(layers(2))
+    step = jf.jit(update)
+    (params, opt_state), loaded = settled(step), on_device(layers(2))
     for _ in range(4):
         params["layer0"] = loaded["layer0"]
         before = addresses((params["layer1"], opt_state))
-        params, opt_state = STEP((params, opt_state), GRADS)
+        params, opt_state = step((params, opt_state), GRADS)
     assert addresses((params["layer1"], opt_state)) == before
     assert_trees_equal(loaded, on_device(layers(2)))
 
 
 def test_the_results_of_another_function_are_spared():
-    state, other = settled(), jf.jit(update)
+    step = jf.jit(update)
+    state, other = settled(step), jf.jit(update)
     other(state, GRADS)
     assert not deleted(state)
 
 
 def test_runs_that_take_turns_are_each_in_place():
+    step = jf.jit(update)
     states = [fresh() for _ in range(3)]
     for _ in range(3):
-        before, states = addresses(states), [STEP(state, GRADS) for state in states]
+        before, states = addresses(states), [step(state, GRADS) for state in states]
     assert addresses(states) == before
 
 
@@ -144,104 +126,6 @@ def test_signatures_that_take_turns_are_in_place():
     for name in "ababab":
         before, state = addresses(state), step(state, GRADS, name)
     assert addresses(state) == before
-
-
-def test_signatures_that_take_turns_settle_and_still_notice_a_keep(monkeypatch):
-    step = jf.jit(lambda state, grads, name: update(state, grads), static_argnums=2)
-    state = fresh()
-    for name in "ab" * 12:
-        state = step(state, GRADS, name)
-    with monkeypatch.context() as patch:
-        patch.delattr(ledger.Ledger, "_review_each")
-        for name in "abab":
-            state = step(state, GRADS, name)
-    best = state
-    assert_trees_match((step(state, GRADS, "a"), best), (after(29), after(28)))
-
-
-@pytest.mark.parametrize("first", ["compiled", "jitted"])
-def test_a_keep_is_noticed_as_a_loop_changes_between_a_step_and_its_executable(first):
-    step = jf.jit(update)
-    compiled = step.lower(fresh(), GRADS).compile()
-    before, then = (compiled, step) if first == "compiled" else (step, compiled)
-    state = settled(before)
-    best = state
-    assert_trees_match((then(state, GRADS), best), (after(5), after(4)))
-
-
-@pytest.mark.parametrize("prepare", [on_device, jf.pack], ids=["plain", "packed"])
-@pytest.mark.parametrize(
-    "part",
-    [lambda state: state, lambda state: state[0], lambda state: jax.tree.leaves(state)[-1]],
-    ids=["whole", "parameters", "one leaf"],
-)
-def test_a_state_kept_in_mid_run_is_noticed(prepare, part):
-    state, kept = prepare(fresh()), []
-    for call in range(16):
-        before, state = addresses(state), STEP(state, GRADS)
-        if call in (4, 5, 6, 10):
-            kept += [(part(state), jf.snapshot(part(state)))]
-    assert addresses(state) == before
-    for held, copy in kept:
-        assert_trees_equal(held, copy)
-
-
-def test_a_state_that_is_read_again_now_and_then_is_noticed():
-    state = fresh()
-    for call in range(1, 30):
-        old = state if call % 5 == 0 or call == 11 else None
-        state = STEP(state, GRADS)
-        assert old is None or not deleted(old)
-        del old
-
-
-def test_a_new_way_to_call_becomes_the_habit():
-    state, wrapped = settled(), lambda *args: STEP(*args)
-    for _ in range(20):
-        before, state = addresses(state), wrapped(state, GRADS)
-    assert addresses(state) == before
-
-
-def test_a_leaf_that_is_logged_does_not_stop_the_others():
-    state, counts = fresh(), []
-    for _ in range(6):
-        before, state = addresses(state[0]), STEP(state, GRADS)
-        counts.append(state[1][0].count)
-    assert addresses(state[0]) == before and counts == [1, 2, 3, 4, 5, 6]
-
-
-READS = {
-    "numpy": lambda state: np.asarray(state[0]["layer0"]["w"]),
-    "arithmetic": lambda state: state[0]["layer0"]["w"] + 1,
-    "device_get": jax.device_get,
-    "pickle": pickle.dumps,
-    "snapshot": jf.snapshot,
-    "pack": jf.pack,
-    "the step": lambda state: STEP(state, GRADS),
-    "another function": jf.jit(lambda state: state[0]),
-    "explain": lambda state: jf.explain(update, state, GRADS),
-}
-
-
-@pytest.mark.parametrize("read", READS.values(), ids=READS)
-def test_a_keep_that_cannot_be_noticed_names_the_fix(read):
-    """Each state was the best so far, so the last best looks like all those that were dropped."""
-    state = fresh()
-    for call in range(8):
-        state = STEP(state, GRADS)
-        if call < 5:
-            best = state
-    with pytest.raises(RuntimeError, match=r"jf\.snapshot"):
-        read(best)
-
-
-def test_after_one_loss_the_next_best_is_safe():
-    state = fresh()
-    for call in range(14):
-        state = STEP(state, GRADS)
-        if call < 4 or call in (8, 9, 10):
-            best = state
-    assert_trees_match(best, after(11), atol=1e-5)
 
 
 def fine_tune(state, x):
@@ -310,15 +194,17 @@ def test_a_train_step_can_be_exported_and_serialized():
 
 
 def test_jax_names_the_users_arguments_in_its_errors():
+    step = jf.jit(update)
     first, second = jax.devices("cpu")[:2]
     with pytest.raises(ValueError, match=r"argument state\[0\]\['layer0'\]"):
-        STEP(jax.device_put(fresh(), first), jax.device_put(GRADS, second))
+        step(jax.device_put(fresh(), first), jax.device_put(GRADS, second))
 
 
 def test_no_array_is_kept_alive():
+    step = jf.jit(update)
     gc.disable()
     try:
-        references = list(map(weakref.ref, jax.tree.leaves(settled())))
+        references = list(map(weakref.ref, jax.tree.leaves(settled(step))))
         assert not any(reference() is not None for reference in references)
     finally:
         gc.enable()
@@ -365,16 +251,17 @@ class TestShortOfMemory:
         self.leave(monkeypatch, 100)
         with pytest.warns(RuntimeWarning, match="does not fit.*donate_argnums") as warnings:
             state = settled(step, initial)
-        assert [warning.filename for warning in warnings] == [__file__]
+        assert [warning.filename for warning in warnings] == [settled.__code__.co_filename]
         assert deleted(initial) and not deleted(GRADS)
         assert_trees_match(state, settled(jax.jit(fun), make()))
 
     def test_a_copy_that_just_fits_is_made(self, monkeypatch):
+        step = jf.jit(update)
         initial = fresh()
-        memory = STEP.lower(initial, GRADS).compile().memory_analysis()
+        memory = step.lower(initial, GRADS).compile().memory_analysis()
         self.leave(monkeypatch, memory.output_size_in_bytes + memory.temp_size_in_bytes)
         with compilations() as events:
-            settled(STEP, initial)
+            settled(step, initial)
         assert not deleted(initial) and not events
 
     def test_a_copy_that_fails_is_done_without(self, monkeypatch):

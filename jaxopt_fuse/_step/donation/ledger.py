@@ -51,6 +51,14 @@ class _Habit(NamedTuple):
     streak: int = 0
     kept: frozenset[int] = frozenset()
 
+    def interrupted(self) -> "_Habit":
+        """This habit, for a value that the caller made in place of the latest.
+
+        The loop may go on as before, so what was usual still is. It may also be a new run, with
+        another way to call, which `kept` could bar from ever becoming the habit.
+        """
+        return _Habit(usual=self.usual, seen=self.seen)
+
     def after(self, is_gone: bool) -> "_Habit":
         """This habit, now that we know what became of the latest value."""
         if self.holders is None:
@@ -125,15 +133,16 @@ class Ledger:
     def review(self, slots: Slots, arrays: Sequence[Any], counts: Sequence[int]) -> Verdict:
         """Decide about `arrays`. In a steady loop this runs no Python code for each of them."""
         receipt = self._receipts.get(id(arrays[0]), self._latest)
-        seen = None
+        seen = habits = None
         if receipt is not None and receipt.verdict.slots is slots:
+            habits = receipt.verdict.habits
             ours = list(map(operator.is_, arrays, map(operator.call, receipt.returned)))
             gone = list(map(operator.is_, map(operator.call, receipt.given), _NOTHING))
             seen = ours, gone, counts
             if seen == receipt.verdict.stands_for:
                 return receipt.verdict
-        verdict = self._review_each(slots, arrays, counts)
-        if receipt is not None and seen is not None and verdict.habits == receipt.verdict.habits:
+        verdict = self._review_each(slots, arrays, counts, habits or [_Habit()] * len(arrays))
+        if seen is not None and verdict.habits == habits:
             is_aligned = seen[0] == [habit.holders is not None for habit in verdict.habits]
             verdict.stands_for = seen if is_aligned else None
         return verdict
@@ -153,7 +162,9 @@ class Ledger:
         after = list(map(weakref.ref, returned))
         self._latest = receipts[key] = _Receipt(verdict, before, after, watch)
 
-    def _review_each(self, slots: Slots, arrays: Sequence[Any], counts: Sequence[int]) -> Verdict:
+    def _review_each(
+        self, slots: Slots, arrays: Sequence[Any], counts: Sequence[int], habits: Sequence[_Habit]
+    ) -> Verdict:
         found = (self._latest, *map(self._receipts.get, map(id, arrays)))
         origins = {
             id(result()): (habit, given())
@@ -164,14 +175,15 @@ class Ledger:
         }
         verdict = Verdict(slots, [], True, [])
         for slot, array in enumerate(arrays):
-            consume, habit = slots.expendable[slot], _Habit()
+            consume = slots.expendable[slot]
             if id(array) in origins:
                 habit, previous = origins[id(array)]
                 holders = sum(map(counts.__getitem__, slots.paths[slot]))
                 consume, habit = _judge(habit, previous is None, holders, consume)
                 explain_deletion(previous)
-            elif consume:
-                verdict.is_ours = False
+            else:
+                habit = habits[slot].interrupted()
+                verdict.is_ours &= not consume
             verdict.habits.append(habit)
             if not consume:
                 verdict.spared.append(slot)
