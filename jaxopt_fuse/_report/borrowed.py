@@ -36,12 +36,15 @@ def shared_with_numpy(leaves: Mapping[int, Any]) -> set[int]:
 def _numpy_arrays() -> Iterator[np.ndarray]:
     """The collector lists no array, nor a container of nothing else, nor a running frame's."""
     found = [*gc.get_referents(*gc.get_objects()), *_local_variables()]
+    seen: dict[int, Any] = {}  # shared tuples can have exponentially many paths
     while found:
         kinds = set(map(type, found))
         arrays = {kind for kind in kinds if issubclass(kind, np.ndarray)}
-        wanted = [x for x in found if type(x) in arrays or type(x) is dict or type(x) is tuple]
-        yield from (np.asarray(x) for x in wanted if type(x) in arrays)
-        found = gc.get_referents(*(x for x in wanted if not gc.is_tracked(x)))
+        wanted = arrays | {dict, tuple}
+        new = {id(x): x for x in found if type(x) in wanted and id(x) not in seen}
+        seen |= new
+        yield from (np.asarray(x) for x in new.values() if type(x) in arrays)
+        found = gc.get_referents(*(x for x in new.values() if not gc.is_tracked(x)))
 
 
 def _local_variables() -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import re
 
 import jax
@@ -13,6 +14,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import jaxopt_fuse as jf
+from jaxopt_fuse._report import borrowed
 from tests.trees import addresses, layers, on_device
 
 X = np.linspace(-1, 1, 32, dtype=np.float32).reshape(8, 4)
@@ -71,6 +73,18 @@ def test_the_reuse_that_is_claimed_is_the_reuse_that_happens(source):
     assert donation.reused_bytes == 4 * 4096 * is_reused
     assert is_reused == (source == "its own") == ("is copied" not in donation.reason)
     del view
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_view_is_found_once_however_many_containers_share_it():
+    w = jnp.ones(4096)
+    shared = (np.asarray(w),)
+    for _ in range(12):
+        gc.collect(0)  # which stops tracking it
+        shared = shared, shared
+    assert not gc.is_tracked(shared[0])
+    found = [x for x in borrowed._numpy_arrays() if x.ctypes.data == w.unsafe_buffer_pointer()]
+    assert len(found) == 1
 
 
 class TestReasons:
