@@ -42,8 +42,15 @@ def copy_leaf(leaf: Any) -> Any:
     if not is_concrete(leaf):
         return leaf
     with jax.core.eval_context():
+        if needs_program_to_copy(leaf):
+            return _placed(leaf, leaf.sharding)
         is_on_device = leaf.sharding.memory_kind == "device"
         return leaf.copy() if is_on_device else jax.device_put(leaf, may_alias=False)
+
+
+def needs_program_to_copy(array: Any) -> bool:
+    """On a CPU, JAX 0.12.2's `device_put` fails on a result that is in host memory."""
+    return array.sharding.memory_kind != "device" and next(iter(array.devices())).platform == "cpu"
 
 
 def in_own_memory(function: Callable[[list[Any]], Any], arrays: list[Any]) -> Any:
@@ -69,13 +76,23 @@ def in_memory(kind: str, array: Any) -> Any:
         return array
     sharding = array.sharding.with_memory_kind(kind)
     with jax.core.eval_context():
-        if kind == "device":
-            return jax.device_put(array, sharding)
-        return jax.jit(_same, out_shardings=sharding)(array)  # `device_put` would change its type
+        if kind != "device":
+            return _placed(array, sharding)  # `device_put` would change its type
+        if needs_program_to_copy(array):
+            return _placed(array, sharding, _fetched)
+        return jax.device_put(array, sharding)
 
 
 def _same(array: Any) -> Any:
     return array
+
+
+def _fetched(array: Any) -> Any:
+    return jax.device_put(array, jax.memory.Space.Device)
+
+
+def _placed(array: Any, sharding: Any, move: Callable[[Any], Any] = _same) -> Any:
+    return jax.jit(move, out_shardings=sharding)(array)
 
 
 def require_alive(tree: Any, name: str) -> None:

@@ -7,6 +7,7 @@ import jax
 from jax.tree_util import PyTreeDef
 
 from jaxopt_fuse._host.arguments import is_concrete
+from jaxopt_fuse._packing.buffers import copy_leaf, needs_program_to_copy
 from jaxopt_fuse._step.call.signature import Arguments, Key
 
 # By then `device_put` has wasted about as much time as compiling a copy takes.
@@ -38,6 +39,8 @@ _copy_compiled = jax.jit(lambda arrays: list(arrays))
 
 
 def _copy(arrays: Sequence[Any]) -> list[Any]:
+    if any(map(needs_program_to_copy, arrays)):
+        return [copy_leaf(x) if needs_program_to_copy(x) else _copy([x])[0] for x in arrays]
     return jax.device_put(list(arrays), list(map(_own_format, arrays)), may_alias=False)
 
 

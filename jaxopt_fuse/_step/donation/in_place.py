@@ -14,7 +14,12 @@ import jax
 
 from jaxopt_fuse._host.arguments import is_concrete
 from jaxopt_fuse._host.warn import warn_caller
-from jaxopt_fuse._packing.buffers import copy_leaf, explain_deletion, in_memory
+from jaxopt_fuse._packing.buffers import (
+    copy_leaf,
+    explain_deletion,
+    in_memory,
+    needs_program_to_copy,
+)
 from jaxopt_fuse._step.call.flat import Convention
 from jaxopt_fuse._step.call.shardings import replicated
 from jaxopt_fuse._step.call.signature import Arguments
@@ -220,7 +225,9 @@ def _placed(leaf: Any, place: Any, beside: Any) -> Any:
     if not isinstance(leaf, jax.Array):
         return jax.device_put(copy_leaf(leaf), place)  # on a CPU it would share NumPy's memory
     is_there = leaf.committed and place in (leaf.sharding, getattr(leaf.sharding, "spec", None))
-    return leaf if is_there else jax.device_put(leaf, place)
+    if is_there:
+        return leaf
+    return jax.device_put(in_memory("device", leaf) if needs_program_to_copy(leaf) else leaf, place)
 
 
 def _static_flags(hidden: Arguments) -> Iterator[bool]:
