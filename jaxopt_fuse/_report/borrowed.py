@@ -8,6 +8,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,10 @@ def shared_with_numpy(leaves: Mapping[int, Any]) -> set[int]:
 
 def _numpy_arrays() -> Iterator[np.ndarray]:
     """The collector lists no array, nor a container of nothing else, nor a running frame's."""
-    found = [*gc.get_referents(*gc.get_objects()), *_local_variables()]
+    # A module's dict is listed by itself. Asking `_asyncio` for its referents frees objects twice
+    # in early releases of Python 3.12 (CPython's gh-122695).
+    holders = [x for x in gc.get_objects() if not issubclass(type(x), ModuleType)]
+    found = [*gc.get_referents(*holders), *_local_variables()]
     seen: dict[int, Any] = {}  # shared tuples can have exponentially many paths
     while found:
         kinds = set(map(type, found))

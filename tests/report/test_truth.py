@@ -87,6 +87,19 @@ def test_a_view_is_found_once_however_many_containers_share_it():
     assert len(found) == 1
 
 
+def test_the_search_for_views_opens_no_module_but_sees_its_variables(monkeypatch):
+    """On Python 3.12.3, opening `_asyncio` corrupts its free list."""
+    opened, referents, array = set(), gc.get_referents, np.ones(3)
+    address = array.ctypes.data
+    monkeypatch.setitem(globals(), "HELD", array)
+    del array
+    monkeypatch.setattr(
+        gc, "get_referents", lambda *xs: opened.update(map(type, xs)) or referents(*xs)
+    )
+    assert address in [x.ctypes.data for x in borrowed._numpy_arrays()]
+    assert dict in opened and type(gc) not in opened
+
+
 class TestReasons:
     def test_an_average_with_a_traced_rate_is_a_next_value(self):
         def step(online, target, x, rate):
