@@ -11,7 +11,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from jaxopt_fuse._ir import Editor, Graph, Node, Value, ancestors, bodies, is_float
+from jaxopt_fuse._ir import Graph, Node, Value, bodies, is_float
 from jaxopt_fuse._ir.primitives import ADDITIONS
 from jaxopt_fuse._passes.attention.algebra import Polynomial, Symbol
 from jaxopt_fuse._passes.attention.axes import (
@@ -149,15 +149,14 @@ class Trail:
     def _follow_call(self, call: Node) -> bool:
         """What it computes. Its own derivative, if one was taken, is elsewhere in the graph."""
         (body,) = bodies(call)
-        (result,) = Editor(body).inline(body, *call.inputs)
-        pending = ancestors([result], stop=call.inputs)
-        while pending:
-            ready = [node for node in pending if not any(x.node in pending for x in node.inputs)]
-            pending.difference_update(ready)
-            reached = (node for node in ready if any(x in self.meanings for x in node.inputs))
-            if not all(map(self._follow, reached)):
+        # An `Editor` would copy a constant mask, which the derivative would then seem not to share.
+        values = dict(zip(body.inputs, call.inputs, strict=True))
+        for node in body.nodes:
+            applied = node.with_inputs(values.get(x, x) for x in node.inputs)
+            values.update(zip(node.outputs, applied.outputs, strict=True))
+            if any(x in self.meanings for x in applied.inputs) and not self._follow(applied):
                 return False
-        if result not in self.meanings:
+        if (result := values.get(body.outputs[0])) not in self.meanings:
             return False
         self.meanings[call.outputs[0]], self.names[call.outputs[0]] = (
             self.meanings[result],

@@ -78,8 +78,9 @@ def sources_of_scores(values: Iterable[ir.Value], size: int) -> Iterator[ir.Valu
 
 
 def _is_exp(node: ir.Node) -> bool:
-    inside = ir.bodies(node)[0].nodes if node.op == "custom_jvp_call" else [node]
-    return any(inner.op == "exp" for inner in inside)
+    if node.op == "custom_jvp_call":
+        return any(map(_is_exp, ir.bodies(node)[0].nodes))
+    return node.op == "exp"
 
 
 def match(product: ir.Node, graph: ir.Graph) -> Match | None:

@@ -90,9 +90,23 @@ def test_weights_with_one_factor_for_all_keys(fun, by):
     check(with_gradients(fun), *operands(), by)
 
 
-def test_weights_that_are_masked_again_under_a_checkpoint():
-    softmax = lambda x: jax.nn.softmax(x, where=PAIRS)
-    check(with_gradients(jax.checkpoint(lambda *qkv: attend(*qkv, softmax=softmax))), *operands())
+@jax.custom_jvp
+def with_its_own_rule(scores, where):
+    return jax.nn.softmax(scores, where=where)
+
+
+@with_its_own_rule.defjvp
+def _rule(primals, tangents):
+    weights, where = with_its_own_rule(*primals), primals[1]
+    mean = (weights * tangents[0]).sum(-1, keepdims=True, where=where)
+    return weights, weights * jnp.where(where, tangents[0] - mean, 0)
+
+
+@pytest.mark.parametrize("wrap", [lambda fun: fun, jax.checkpoint], ids=["plain", "checkpoint"])
+@pytest.mark.parametrize("softmax", [jax.nn.softmax, with_its_own_rule])
+def test_weights_that_are_masked_again_by_a_constant(softmax, wrap):
+    fun = lambda *qkv: attend(*qkv, softmax=lambda x: softmax(x, where=PAIRS))
+    check(with_gradients(wrap(fun)), *operands())
 
 
 @pytest.mark.parametrize(
