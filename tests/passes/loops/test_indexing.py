@@ -42,6 +42,7 @@ FORMS = {
     "a part of each row": by_scan(lambda a, i: a[i, :, 1:2]),
     "another axis": lambda a, b: by_scan(lambda a, i: a[:, i])(a.swapaxes(0, 1), b),
     "a counter and its neighbour": by_fori_loop,
+    "transposed in the step": by_scan(lambda a, i: a.transpose(2, 0, 1).swapaxes(1, 2)[..., i].T),
     "under vmap": lambda a, b: jax.vmap(by_scan(row), 1)(a, b),
 }
 
@@ -56,6 +57,20 @@ def test_the_gradient_carries_no_whole_array(model):
     result = check(with_gradients(model), *ARGS, target="cpu")
     assert "scanned-by-index" in result.codes
     assert largest_carry(result.graph) == ARGS[0][0].size
+
+
+def test_a_slice_that_is_transposed_before_it_is_added():
+    def model(a, b):
+        def step(total, i):
+            placed = jnp.zeros((5, STEPS, 3)).at[:, i].add(jnp.sin(b[i]).T)
+            return total + placed.swapaxes(0, 1).swapaxes(1, 2), None
+
+        return lax.scan(step, a, jnp.arange(STEPS))[0]
+
+    result = check(model, *ARGS, target="cpu")
+    scans = [ir.Scan.of(node) for node in result.graph.nodes if node.op == "scan"]
+    assert "scanned-by-index" in result.codes
+    assert not any(scan.num_carry for scan in scans)
 
 
 @pytest.mark.parametrize(

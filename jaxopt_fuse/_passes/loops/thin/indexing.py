@@ -6,7 +6,7 @@ every step. Here the slices are stacked instead, and added once after the loop.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -31,7 +31,15 @@ from jaxopt_fuse._scan.windows import (
 )
 
 Indices = Callable[[ir.Value], np.ndarray | None]
-_Slices = list[tuple[ir.Value, Block]]  # what a step adds to an array, and where all steps do
+
+
+class _Slice(NamedTuple):
+    """A step puts `update` in zeros of this `shape`, and adds them with their `axes` so ordered."""
+
+    update: ir.Value
+    block: Block  # where all the steps do
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]
 
 
 def scan_indexed_arrays(graph: ir.Graph, context: Context) -> ir.Graph:
@@ -124,30 +132,34 @@ def _whole_reads(loop: Loop, indices: Indices) -> dict[ir.Value, ir.Value]:
     return reads
 
 
-def _sliced_sums(loop: Loop, indices: Indices) -> dict[int, _Slices]:
+def _sliced_sums(loop: Loop, indices: Indices) -> dict[int, list[_Slice]]:
     """The carries to which a step adds nothing but slices, each step at a place of its own."""
     sums = {}
     for index, carry in enumerate(loop.carry_in):
-        terms = added_to(loop, index)
-        slices: _Slices = []
-        for term in terms:  # grows as we go
+        terms = [(term, tuple(range(carry.ndim))) for term in added_to(loop, index)]
+        slices: list[_Slice] = []
+        for term, axes in terms:  # grows as we go
             if term.node is not None and term.op in ADDITIONS:
-                terms += term.node.inputs
+                terms += ((x, axes) for x in term.node.inputs)
+                continue
+            if term.node is not None and term.op == "transpose" and term.ndim == carry.ndim:
+                order = term.node.params["permutation"]
+                terms.append((term.node.inputs[0], tuple(order[axis] for axis in axes)))
                 continue
             write = as_write(term, indices)
             is_added = write is not None and write.combine != "mul" and is_zeros(write.array)
             block = _block(write.window, carry) if write and is_added else None
-            if write is None or block is None or term.shape != carry.shape:
+            if write is None or block is None or term.size != carry.size:
                 slices = []
                 break
-            slices.append((write.update, block))
+            slices.append(_Slice(write.update, block, term.shape, axes))
         if slices:
             sums[index] = slices
     return sums
 
 
 def _rewrite(
-    editor: ir.Editor, loop: Loop, reads: dict[ir.Value, ir.Value], sums: dict[int, _Slices]
+    editor: ir.Editor, loop: Loop, reads: dict[ir.Value, ir.Value], sums: dict[int, list[_Slice]]
 ) -> None:
     arrays = list(dict.fromkeys(reads.values()))
     # A residual that is only such a row is the array itself.
@@ -160,7 +172,7 @@ def _rewrite(
     editor.replace(copies, copies.values())
     kept = {y: value for y, value in zip(loop.ys, loop.step_ys, strict=True) if y not in copies}
     carried = [index for index in range(len(loop.init)) if index not in sums]
-    updates = [update for slices in sums.values() for update, _ in slices]
+    updates = [x.update for slices in sums.values() for x in slices]
     wanted = [*(loop.carry_out[index] for index in carried), *kept.values(), *updates]
     given = [*loop.step_consts, *(loop.carry_in[index] for index in carried), *loop.step_xs]
     body = ir.subgraph(loop.body, [*given, *reads], wanted)
@@ -185,7 +197,7 @@ def _rewrite(
         )
         finals, stacks = dict(zip(carried, carry, strict=True)), iter(ys[len(kept) :])
         for index, slices in sums.items():
-            parts = (_placed(next(stacks), block, init[index].shape) for _, block in slices)
+            parts = (lax.transpose(_placed(next(stacks), x.block, x.shape), x.axes) for x in slices)
             finals[index] = functools.reduce(lax.add, parts, init[index])
         results = [*(finals[index] for index in range(len(init))), *ys[: len(kept)]]
         return list(map(ir.conform, results, [*loop.finals, *kept]))
