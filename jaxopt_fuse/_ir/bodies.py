@@ -173,16 +173,12 @@ def _rewrite_shard_map(editor: Editor, node: Node, rewrite: _Rewrite) -> list[Va
     params = node.params
     original = rewritten = body(params["jaxpr"])
 
-    def shard(*operands: Any) -> tuple[Any, ...]:
+    def shard(*operands: Any) -> list[Any]:
         nonlocal rewritten
         rewritten = rewrite(original)  # only in here can a pass trace code that names the axes
-        return tuple(emit(rewritten, *operands))
+        return emit(rewritten, *operands)
 
-    in_specs, out_specs = tuple(params["in_specs"]), tuple(params["out_specs"])
-    mapped = jax.shard_map(
-        shard, in_specs=in_specs, out_specs=out_specs, **shard_map_settings(node)
-    )
-    results = editor.call(mapped, *node.inputs, like=node)
+    results = call_shard_map(editor, node, shard, shard_map_operands(node), params["out_specs"])
     return None if rewritten is original else results
 
 
@@ -190,6 +186,27 @@ def shard_map_settings(node: Node) -> dict[str, Any]:
     """The options of `jax.shard_map` that made `node`, but for its specs."""
     names = {"mesh": "mesh", "axis_names": "newly_manual_axes", "check_vma": "check_vma"}
     return {option: node.params[name] for option, name in names.items()}
+
+
+def shard_map_operands(node: Node) -> list[tuple[Value, jax.P]]:
+    return list(zip(node.inputs, node.params["in_specs"], strict=True))
+
+
+def call_shard_map(
+    editor: Editor,
+    like: Node,
+    shard: Callable[..., Sequence[Any]],
+    operands: Sequence[tuple[Value, jax.P]],
+    out_specs: Sequence[jax.P],
+) -> list[Value]:
+    """`shard` under a `shard_map` with the settings of `like`."""
+    mapped = jax.shard_map(
+        lambda *arrays: tuple(shard(*arrays)),
+        in_specs=tuple(spec for _, spec in operands),
+        out_specs=tuple(out_specs),
+        **shard_map_settings(like),
+    )
+    return editor.call(mapped, *(value for value, _ in operands), like=like)
 
 
 def _rewrite_remat(editor: Editor, node: Node, rewrite: _Rewrite) -> list[Value] | None:

@@ -3,18 +3,13 @@
 Here the second computes them again, so that each holds a whole attention.
 """
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
-import jax
-from jax.sharding import PartitionSpec
-
 from jaxopt_fuse import _ir as ir
-from jaxopt_fuse._ir.bodies import shard_map_settings
+from jaxopt_fuse._ir.bodies import call_shard_map, shard_map_operands, shard_map_settings
 from jaxopt_fuse._passes.attention.layers import is_mask_of, scores_and_weights
 from jaxopt_fuse._passes.attention.splitting import split_axes
-
-Operand = tuple[ir.Value, PartitionSpec]
 
 
 def without_passed_scores(graph: ir.Graph) -> ir.Graph:
@@ -36,7 +31,7 @@ def without_passed_scores(graph: ir.Graph) -> ir.Graph:
 def _recomputing(editor: ir.Editor, forward: ir.Node, backward: ir.Node) -> list[ir.Value]:
     """The results of `backward`, if it reads scores from `forward`, without doing so."""
     first, (second,) = split_axes(*ir.bodies(forward)), ir.bodies(backward)
-    followed, read = scores_and_weights(first), _operands(backward)
+    followed, read = scores_and_weights(first), shard_map_operands(backward)
     results = zip(forward.outputs, forward.params["out_specs"], strict=True)
     passed = {y: x for y, x in zip(results, first.outputs, strict=True) if y in read}
     if followed.isdisjoint(passed.values()):
@@ -44,19 +39,19 @@ def _recomputing(editor: ir.Editor, forward: ir.Node, backward: ir.Node) -> list
     given = set(first.inputs)
     dropped = {y: x for y, x in passed.items() if x in followed or is_mask_of(x, given)}
     held = {x: y for y, x in passed.items() if y not in dropped}
-    held |= dict(zip(first.inputs, _operands(forward), strict=True))
+    held |= dict(zip(first.inputs, shard_map_operands(forward), strict=True))
     needed = [x for x in ir.frontier(dropped.values(), held.__contains__) if x in held]
     recipe = ir.subgraph(first, needed, dropped.values())
     operands = list(
         dict.fromkeys([*(y for y in read if y not in dropped), *(held[x] for x in needed)])
     )
 
-    def shard(*arrays: Any) -> tuple[Any, ...]:
+    def shard(*arrays: Any) -> list[Any]:
         local = dict(zip(operands, arrays, strict=True))
         local.update(zip(dropped, ir.emit(recipe, *(local[held[x]] for x in needed)), strict=True))
-        return tuple(ir.emit(second, *map(local.__getitem__, read)))
+        return ir.emit(second, *map(local.__getitem__, read))
 
-    return _call(editor, backward, shard, operands, backward.params["out_specs"])
+    return call_shard_map(editor, backward, shard, operands, backward.params["out_specs"])
 
 
 def _without_unread_results(graph: ir.Graph) -> ir.Graph:
@@ -67,24 +62,6 @@ def _without_unread_results(graph: ir.Graph) -> ir.Graph:
             (body,) = ir.bodies(node)
             lean = ir.subgraph(body, body.inputs, [body.outputs[y.index] for y in live])
             specs = [node.params["out_specs"][y.index] for y in live]
-            shard = lambda *arrays, lean=lean: tuple(ir.emit(lean, *arrays))  # noqa: E731
-            editor.replace(live, _call(editor, node, shard, _operands(node), specs))
+            shard, operands = functools.partial(ir.emit, lean), shard_map_operands(node)
+            editor.replace(live, call_shard_map(editor, node, shard, operands, specs))
     return editor.finish()
-
-
-def _call(
-    editor: ir.Editor,
-    like: ir.Node,
-    shard: Any,
-    operands: Sequence[Operand],
-    out_specs: Sequence[PartitionSpec],
-) -> list[ir.Value]:
-    values, in_specs = zip(*operands, strict=True)
-    mapped = jax.shard_map(
-        shard, in_specs=in_specs, out_specs=tuple(out_specs), **shard_map_settings(like)
-    )
-    return editor.call(mapped, *values, like=like)
-
-
-def _operands(node: ir.Node) -> list[Operand]:
-    return list(zip(node.inputs, node.params["in_specs"], strict=True))

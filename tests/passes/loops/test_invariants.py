@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.sharding import AxisType
 
 from jaxopt_fuse import _ir as ir
 from tests.passes.loops.checks import BATCH, WIDTH, check, normal, rewrite, with_gradients
@@ -92,3 +93,53 @@ def test_a_value_that_reads_the_carry_stays_stacked():
         return read(lax.scan(lambda scale, _: (scale / 2, scale * w), 1.0, xs)[1], xs)
 
     assert stacks_of_weights(check(beside_a_gradient(fun), W, XS))
+
+
+two_devices = pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+ROWS = normal(5, 4, WIDTH)
+
+
+def mesh_of(kind):
+    return jax.make_mesh((2,), ("rows",), (kind,), devices=jax.devices()[:2])
+
+
+@two_devices
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("model", [derived, lambda w, xs: derived_in_chunks(w, xs)[0]])
+def test_nor_are_weights_stacked_between_the_shard_maps_of_a_gradient(model, kind, check_vma):
+    mesh, rows = mesh_of(kind), jax.P(None, "rows")
+    layer = jax.shard_map(model, in_specs=(jax.P(), rows), out_specs=rows, check_vma=check_vma)
+    with jax.set_mesh(mesh):
+        result = check(with_gradients(layer), W, jax.device_put(ROWS, rows))
+    assert not stacks_of_weights(result)
+
+
+@two_devices
+@pytest.mark.parametrize(
+    ("joined", "split", "is_returned", "is_stacked"),
+    [
+        (jax.P("rows"), jax.P("rows"), False, False),
+        (jax.P("rows"), jax.P("rows"), True, True),
+        (jax.P("rows"), jax.P(), False, True),
+        (jax.P(None, "rows"), jax.P(None, "rows"), False, True),
+    ],
+    ids=["handed over", "returned", "split otherwise", "joined along another axis"],
+)
+def test_a_stack_that_differs_among_shards(joined, split, is_returned, is_stacked):
+    rows = jax.P(None, "rows")
+
+    def first(w, xs):
+        return stack(w * (1 + lax.axis_index("rows")), xs)[0]
+
+    def second(ws, xs):
+        return read(ws[-5:] if split == jax.P() else ws, xs)[0][None]
+
+    def fun(w, xs):
+        ws = jax.shard_map(first, in_specs=(jax.P(), rows), out_specs=joined)(w, xs)
+        h = jax.shard_map(second, in_specs=(split, rows), out_specs=rows)(ws, xs)
+        return h, ws if is_returned else None
+
+    with jax.set_mesh(mesh_of(AxisType.Auto)):
+        result = check(beside_a_gradient(fun), W, ROWS)
+    assert bool(stacks_of_weights(result)) == is_stacked

@@ -8,10 +8,12 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax
 from jax import lax
 
 from jaxopt_fuse import _ir as ir
 from jaxopt_fuse._ir import conform, frontier, is_float, nbytes
+from jaxopt_fuse._ir.bodies import call_shard_map, shard_map_operands, shard_map_settings
 from jaxopt_fuse._ir.mobility import Kind, kind
 from jaxopt_fuse._passes.record import Context
 from jaxopt_fuse._scan.loop import Loop, holds_scan
@@ -52,6 +54,7 @@ def _unstack_results(graph: ir.Graph, context: Context) -> ir.Graph:
 
 def _unstack_operands(graph: ir.Graph, context: Context, in_backward: bool = False) -> ir.Graph:
     """Give scans their repeated xs as constants, from the outermost scan inwards."""
+    graph = _unstack_between_shard_maps(graph)
     editor = ir.Editor(graph)
     for loop in _loops(graph, context):
         repeated = list(filter(_is_repetition, loop.xs))
@@ -64,6 +67,60 @@ def _unstack_operands(graph: ir.Graph, context: Context, in_backward: bool = Fal
     return ir.rewrite_bodies(
         graph, lambda body: _unstack_operands(body, context, in_backward or body in backward)
     )
+
+
+def _unstack_between_shard_maps(graph: ir.Graph) -> ir.Graph:
+    """A gradient makes two `shard_map`s of one. The second now does the repeating."""
+    maps = [node for node in graph.nodes if node.op == "shard_map" and not node.effects]
+    recipes: dict[ir.Value, ir.Graph] = {}  # how a shard of each such result is made from one copy
+    copies: dict[ir.Value, ir.Value] = {}  # what is passed in its place
+    editor = ir.Editor(graph)
+    for node in maps:
+        (body,) = ir.bodies(node)
+        sources = {}
+        for y, value in zip(node.outputs, body.outputs, strict=True):
+            if _is_repetition(value) and _is_handed_over(y, node, graph):
+                (sources[y],) = frontier([value], lambda x: not _is_repetition(x))
+                recipes[y] = ir.subgraph(body, [sources[y]], [value])
+        if not sources and copies.keys().isdisjoint(node.inputs):
+            continue
+        outputs = map(sources.get, node.outputs, body.outputs)
+        lean = ir.subgraph(body, body.inputs, outputs)
+        shard = functools.partial(_run_shard, node, lean, recipes)
+        operands = [(copies.get(x, x), spec) for x, spec in shard_map_operands(node)]
+        results = call_shard_map(editor, node, shard, operands, node.params["out_specs"])
+        copies |= {y: results[y.index] for y in sources}
+        others = [y for y in node.outputs if y not in sources]
+        editor.replace(others, (results[y.index] for y in others))
+    return editor.finish()
+
+
+def _is_handed_over(result: ir.Value, node: ir.Node, graph: ir.Graph) -> bool:
+    """Whether shards are joined along their first axis only to be split in the same way again."""
+    spec = node.params["out_specs"][result.index]
+    return (
+        spec == jax.P(*spec.partitions[:1])
+        and result not in graph.returned
+        and all(
+            reader.op == "shard_map"
+            and not reader.effects
+            and shard_map_settings(reader) == shard_map_settings(node)
+            and all(given == spec for x, given in shard_map_operands(reader) if x is result)
+            for reader in graph.users(result)
+        )
+    )
+
+
+def _run_shard(
+    node: ir.Node, body: ir.Graph, recipes: dict[ir.Value, ir.Graph], *arrays: Any
+) -> list[Any]:
+    """One copy travels with a first axis of length one, along which shards can be joined."""
+    operands = (
+        conform(ir.emit(recipes[x], lax.squeeze(array, [0]))[0], port) if x in recipes else array
+        for x, port, array in zip(node.inputs, body.inputs, arrays, strict=True)
+    )
+    results = zip(node.outputs, ir.emit(body, *operands), strict=True)
+    return [lax.expand_dims(array, [0]) if y in recipes else array for y, array in results]
 
 
 def _loops(graph: ir.Graph, context: Context) -> list[Loop]:
