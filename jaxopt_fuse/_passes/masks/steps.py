@@ -25,7 +25,7 @@ _ELEMENTWISE = frozenset(
 _INTEGER_ONLY = frozenset({"div", "reduce_and", "reduce_or", "reduce_sum", "rem", "sign"})
 _REARRANGING = frozenset(
     """
-    broadcast_in_dim concatenate iota pad reshape rev slice squeeze transpose
+    broadcast_in_dim concatenate iota pad reshape rev slice squeeze stack tile transpose
     """.split()  # noqa: SIM905
 )
 MASKING = frozenset({"select_n", "mul"})

@@ -48,6 +48,14 @@ def mask_from_the_data(x, t, n):
     return x.at[:, t].set(jnp.where(x[:, t, :1] > 0, x[:, t], -x[:, t]))
 
 
+def tiled_mask(x, t, n):
+    return x.at[:, t].set(jnp.where(jnp.tile((t < n)[:, None], (1, F)), x[:, t], 0))
+
+
+def stacked_masks(x, t, n):
+    return x.at[:, t].set(jnp.where(jnp.stack([t + i < n for i in range(F)], 1), x[:, t], 0))
+
+
 def one_row(x, i, n):
     return x.at[i].set(masked_row(x[i], n[i]))
 
@@ -115,6 +123,7 @@ MASKING = {
     "fori_loop times a float mask": over_time(times_float_mask),
     "fori_loop over one feature": over_time(one_feature),
     "fori_loop with a mask from the data": over_time(mask_from_the_data),
+    "fori_loop with a tiled mask": over_time(tiled_mask),
     "fori_loop into zeros": into_zeros,
     "fori_loop under a checkpoint": jax.checkpoint(over_time(in_place)),
     "scan with a counter": scan_with_counter,
@@ -122,6 +131,7 @@ MASKING = {
     "scan over indices": scan_over_indices,
     "map over rows": lambda x, n: lax.map(lambda row: masked_row(*row), (x, n)),
     "unrolled over time": unrolled(in_place),
+    "unrolled with a tiled mask": unrolled(tiled_mask),
     "unrolled over batch": unrolled(one_row, range(B)),
     "unrolled backwards over some steps": unrolled(in_place, [4, 3, 2]),
     "unrolled into zeros": lambda x, n: copying(x, n, jnp.zeros_like(x)),

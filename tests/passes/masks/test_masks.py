@@ -59,6 +59,14 @@ def test_masking_is_vectorised_forward_and_backward(strict, name):
     assert_same_bits(rewritten, with_backward(fun), *args)
 
 
+@pytest.mark.parametrize("loop", [forms.over_time, forms.unrolled])
+def test_masks_that_each_step_stacks_are_stacked_once(loop):
+    fun, args = with_backward(loop(forms.stacked_masks)), (X, LENGTHS, awkward(X.shape, seed=1))
+    rewritten, graph, _ = masks(fun, *args)
+    assert [node.op for node in ir.walk(graph) if node.op in SERIAL_OPS] == ["stack"]
+    assert_same_bits(rewritten, fun, *args)
+
+
 @pytest.mark.parametrize("name", forms.NEAR_MISSES)
 def test_near_misses_are_declined(name):
     fun, code = forms.NEAR_MISSES[name]
