@@ -59,11 +59,12 @@ def test_masking_is_vectorised_forward_and_backward(strict, name):
     assert_same_bits(rewritten, with_backward(fun), *args)
 
 
-@pytest.mark.parametrize("loop", [forms.over_time, forms.unrolled])
-def test_masks_that_each_step_stacks_are_stacked_once(loop):
+@pytest.mark.parametrize(("loop", "count"), [(forms.over_time, 1), (forms.unrolled, 2)])
+def test_masks_that_each_step_stacks_are_stacked_for_all_steps(loop, count):
+    """A backward scan is handed the forward one's masks, while unrolled steps make their own."""
     fun, args = with_backward(loop(forms.stacked_masks)), (X, LENGTHS, awkward(X.shape, seed=1))
     rewritten, graph, _ = masks(fun, *args)
-    assert [node.op for node in ir.walk(graph) if node.op in SERIAL_OPS] == ["stack"]
+    assert [node.op for node in ir.walk(graph) if node.op in SERIAL_OPS] == ["stack"] * count
     assert_same_bits(rewritten, fun, *args)
 
 
