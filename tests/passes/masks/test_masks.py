@@ -208,8 +208,8 @@ def test_a_loop_inside_a_differentiated_scan_over_layers():
         return lax.scan(lambda x, _: (jnp.sort(MASK_OVER_TIME(x, n)), None), x, length=2)[0]
 
     rewritten, graph, _ = masks(with_backward(layers), X, LENGTHS, X)
-    # From JAX 0.12 on, the inner backward loop reads its indices from a stack, so it stays.
-    expected = [2, 2] if jax.__version_info__ < (0, 12) else [2, 2, 6]
+    # From JAX 0.12.2 on, the inner backward loop reads its indices from a stack, so it stays.
+    expected = [2, 2] if jax.__version_info__ < (0, 12, 2) else [2, 2, 6]
     assert [node.params["length"] for node in ir.walk(graph) if node.op == "scan"] == expected
     assert_same_bits(rewritten, with_backward(layers), X, LENGTHS, X)
 
