@@ -8,6 +8,7 @@ import jax
 from jax import lax
 
 from jaxopt_fuse._ir import Editor, Graph, Node, Value, body, emit
+from jaxopt_fuse._ir.bodies import shard_map_operands, shard_map_settings
 from jaxopt_fuse._packing.flat import cut, join
 from jaxopt_fuse._passes.buckets import views
 from jaxopt_fuse._passes.record import Context
@@ -36,7 +37,7 @@ def thread_shard_maps(graph: Graph, context: Context) -> Graph:
 def _replicated_pieces(node: Node) -> dict[int, Value]:
     """By position, the operands that are cut from a bucket and that every shard sees whole."""
     pieces = {}
-    for index, (value, spec) in enumerate(zip(node.inputs, node.params["in_specs"], strict=True)):
+    for index, (value, spec) in enumerate(shard_map_operands(node)):
         piece = views.unwrap(value)
         is_cut = piece.size == value.size and piece.node and views.is_flat(piece.node, "split")
         if is_cut and _is_replicated(spec):
@@ -88,11 +89,9 @@ def _shard_map(
     in_specs = [spec for index, spec in enumerate(params["in_specs"]) if index not in pieces]
     flats, rest = jax.shard_map(
         shard,
-        mesh=params["mesh"],
         in_specs=(jax.P(), in_specs),
         out_specs=(jax.P(), [params["out_specs"][value.index] for value in others]),
-        axis_names=params["newly_manual_axes"],
-        check_vma=params["check_vma"],
+        **shard_map_settings(node),
     )(list(operands[: len(splits)]), list(operands[len(splits) :]))
     results = dict(zip(others, rest, strict=True))
     for group, flat in zip(groups, flats, strict=True):
