@@ -69,7 +69,8 @@ def test_steps_look_their_rows_up_by_a_hidden_number_only_in_training():
 def test_a_relu_network_in_training_is_scheduled_as_differentiated():
     """It stores no less for being rewritten, so only its backward loop shows that it trains."""
     result = check(with_gradients(elman(jax.nn.relu)), elman_weights(1), XS)
-    assert result.codes.count("thinned") == 2
+    unstacked = ["unstacked"] if jax.__version_info__ >= (0, 12, 2) else []
+    assert result.codes == [*unstacked, "thinned", "thinned"]
     assert list(map(is_indexed, result.loops)) == [True, True]
 
 
