@@ -29,7 +29,6 @@ from examples.benchmarks.race import Race
 COMMAND = "python -m examples.benchmarks.measure"
 
 _WIDEST = 16  # by default: each process holds some of the card's memory
-_THREADS = 4  # in which one case compiles its contenders
 # After one of these warnings `jf.jit` still works, but its time is that of a fallback.
 _FALLBACKS = "jaxopt_fuse (skipped its|cannot run generated|runs an attention)"
 
@@ -52,7 +51,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             files.name_of(record),
             options.tiny,
             profiled=_profiled(name, options.profile),
-            threads=_THREADS if width > 1 else 1,
             bytes_per_second=results.get("bytes_per_second"),
         )
         for name, results in sections.items()
@@ -85,14 +83,14 @@ def run_case(
     case: str,
     tiny: bool,
     profiled: str,
-    threads: int,
     bytes_per_second: float | None,
 ) -> Iterator[Record | None]:
     """A job for `waves`. The times are sent before profiling, which may fail by itself."""
     warnings.filterwarnings("error", _FALLBACKS)
     options = _options(section, tiny)
     race = Race(*cli.select(options)[case], options.only, control=options.control)
-    cli.compile_races([race], threads)
+    # Threads that autotune at once hold up each other's timing kernels, which can take minutes.
+    cli.compile_races([race], jobs=1)
     race.add_floor(bytes_per_second)
     gc.collect()
     gc.freeze()
